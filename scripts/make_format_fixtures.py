@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-import adae
 from adae._core.model import FORMAT_VERSION
+
+import adae
 
 RECIPES = {
     "cells": {"confounder": ["batch", "age"], "regime": "cells"},

@@ -9,7 +9,7 @@ import pytest
 from support import cells, cohort, mapped, quick
 
 import adae
-from adae._core import model as model_module
+from adae._model import model as model_module
 
 FIXTURES = Path(__file__).parent / "formats"
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from adae import datasets, pl, pp, tl
-    from adae._core.model import Model
+    from adae._model.model import Model
     from adae._report import report
     from adae.estimators import ADAE, METCC
 
 __version__ = version("adae")
 __all__ = ["ADAE", "METCC", "Model", "datasets", "pl", "pp", "report", "tl"]
 
-_HOMES = {"ADAE": "estimators", "METCC": "estimators", "Model": "_core.model", "report": "_report"}
+_HOMES = {"ADAE": "estimators", "METCC": "estimators", "Model": "_model.model", "report": "_report"}
 
 
 def __getattr__(name: str) -> Any:

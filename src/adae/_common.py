@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from difflib import get_close_matches
 from typing import TypeAlias
 
@@ -18,6 +19,19 @@ MODEL_KEY = "adae"
 MAX_VALUES = 250_000_000
 
 logger = logging.getLogger("adae")
+
+
+def _as_keyword(name: str, value: object) -> str:
+    return f"{name}=" if value is ... else f"{name}={value!r}"
+
+
+#: How messages spell an option. The command sets this to spell its flags.
+spelling: ContextVar[Callable[[str, object], str]] = ContextVar("spelling", default=_as_keyword)
+
+
+def option(name: str, value: object = ...) -> str:
+    """An option, with or without a value, as the caller would type it."""
+    return spelling.get()(name, value)
 
 
 def slot_names(key: str | None) -> tuple[str, str]:

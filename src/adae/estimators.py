@@ -16,10 +16,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from adae import tl
 from adae._common import DEFAULT_SEED, Seed, require_key, slot_names
-from adae._core.model import Model
 from adae._core.preparation import MIN_ROWS
-from adae._core.settings import Loss, Options, Preset, Regime
 from adae._data.columns import level_name
+from adae._model.model import Model
+from adae._options import Loss, Options, Preset, Regime
 
 #: Columns of `X`, by name or by position.
 Columns: TypeAlias = str | int | Sequence[str | int]

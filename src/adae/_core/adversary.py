@@ -13,7 +13,7 @@ from torch.nn import functional
 from adae._core.networks import Network, tensor
 from adae._core.settings import Settings
 from adae._data.columns import Column
-from adae._data.design import indicator
+from adae._data.groups import indicator
 
 
 class Head(NamedTuple):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from adae._core.embedding import Embedder, tensor_slots
-from adae._core.model import Model
 from adae._extras import import_extra
+from adae._model.model import Model
 
 MIN_PAIRS, MAX_PAIRS = 32, 256
 # A path between two rows is integrated at this many points; the fewer the paths, the more.

@@ -16,10 +16,10 @@ from adae._core.effects import centred, level_effects, protected_matrix
 from adae._core.embedding import Embedder, tensor_slots
 from adae._core.features import centre_and_fill, variances
 from adae._core.linear import nearest, principal_axes, unit_rows
-from adae._core.model import Model
 from adae._data.columns import Column
-from adae._data.design import indicator
+from adae._data.groups import indicator
 from adae._data.rows import BLOCK_VALUES, Block, dense
+from adae._model.model import Model
 
 MAX_STATE_AXES, ROWS_PER_STATE_AXIS = 48, 10
 # An interaction is one design column times one axis of the state.

@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from adae._data.columns import Column
-from adae._data.design import Design, indicator
+from adae._data.design import Design
 
 # A level of n rows keeps n² / (n² + 4) of its effect: half at 2 rows, 96% at 10.
 SMALL_LEVEL_PRIOR = 4.0
@@ -46,16 +46,6 @@ def level_effects(
 
 def centred(values: np.ndarray) -> np.ndarray:
     return values - values.mean(axis=0, dtype=np.float64).astype(np.float32)
-
-
-def group_means(values: np.ndarray, codes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """A row for each code from 0 to the largest; zero where a code is unused. Float32 stays float32."""
-    if values.ndim == 1:
-        return group_means(values[:, None], codes, weights)[:, 0]
-    members = indicator(codes).T
-    weights = np.ones(len(codes), np.float32) if weights is None else weights
-    means = members @ (values * weights[:, None]) / np.maximum(members @ weights, 1e-12)[:, None]
-    return means.astype(np.result_type(values, np.float32))
 
 
 def protected_matrix(protected: Sequence[Column], design: sparse.csr_array) -> np.ndarray | None:

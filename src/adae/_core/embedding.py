@@ -15,11 +15,11 @@ from torch.nn import functional
 from adae._core.adjustment import MAX_DEVIATIONS, SPREAD_FLOOR, Adjustment
 from adae._core.closing import apply_pass
 from adae._core.features import Features
-from adae._core.model import Model
 from adae._core.networks import look_up, onto_sphere, tensor
 from adae._data.design import Design
 from adae._data.genes import Reader
 from adae._data.rows import Block, Rows, dense
+from adae._model.model import Model
 
 CPU = torch.device("cpu")
 MAX_THREADS = 8

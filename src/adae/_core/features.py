@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from adae._core.linear import kmeans, principal_axes, unit_rows
-from adae._data.design import indicator
+from adae._data.groups import indicator
 
 N_LOADINGS = 64
 

@@ -25,14 +25,15 @@ from adae._core.features import (
 from adae._core.landmarks import distinct_classes, place, reach
 from adae._core.linear import cluster_centres, kmeans, principal_axes, unit_rows
 from adae._core.matching import MAX_GROUPS, find_pairs, matched_shifts, matching_groups
-from adae._core.model import Model
 from adae._core.networks import Network
 from adae._core.preparation import POOL_ROWS_PER_LEVEL, Pool
 from adae._core.sampling import sample_rows
 from adae._core.training import Phase, train
 from adae._data.columns import Column
-from adae._data.design import Design, indicator, joint_levels
+from adae._data.design import Design, joint_levels
+from adae._data.groups import indicator
 from adae._data.rows import Block, dense
+from adae._model.model import Model
 
 MIN_CELL_FEATURES, METCC_FEATURES = 32, 100
 N_LANDMARKS, ROWS_PER_LANDMARK = 64, 20

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adae._core.effects import group_means
 from adae._core.linear import kmeans, nearest
-from adae._data.design import indicator
+from adae._data.groups import group_means, indicator
 from adae._data.rows import dense
 
 N_ROUNDS = 6

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from adae._core.effects import group_means
+from adae._data.groups import group_means
 
 # A stored centre averages at least this many rows, so that none is a training row.
 MIN_CLUSTER_ROWS = 3

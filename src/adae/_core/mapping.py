@@ -15,13 +15,13 @@ from adae._core.effects import level_effects
 from adae._core.embedding import Embedder, Projector, tensor_slots
 from adae._core.fitting import CLOSING_ROWS
 from adae._core.landmarks import place
-from adae._core.model import Model
 from adae._core.preparation import MAX_TRAINING_VALUES, POOL_ROWS_PER_LEVEL
 from adae._core.sampling import sample_rows
 from adae._data.columns import Column
 from adae._data.design import joint_levels
 from adae._data.genes import Reader
 from adae._data.rows import Block, Rows, dense
+from adae._model.model import Model
 
 
 def with_unseen_levels(

@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from adae._core.effects import group_means
 from adae._core.linear import kmeans, unit_rows
-from adae._data.design import indicator
+from adae._data.groups import group_means, indicator
 
 MIN_NEIGHBOURS, MAX_NEIGHBOURS, ROWS_PER_NEIGHBOUR = 6, 12, 16
 ONE_WAY_TRUST = 0.1

@@ -10,13 +10,14 @@ import pandas as pd
 
 from adae._common import logger
 from adae._core.sampling import novel_rows, sample_rows
-from adae._core.settings import Options, Settings, choose_settings
+from adae._core.settings import Settings, choose_settings
 from adae._data.columns import Column
 from adae._data.design import joint_levels
 from adae._data.genes import SHALLOW_GENE_LIMIT, Genes, gene_shares, variable_genes
 from adae._data.rows import Block, Rows
 from adae._data.scale import Scale
 from adae._data.survey import one_layout, rows_within_budget, sample, survey
+from adae._options import Options
 
 MIN_ROWS = 4
 PILOT_ROWS, SELECTION_ROWS = 3000, 20_000

@@ -3,70 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from numbers import Integral, Real
-from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 import torch
 
-from adae._core.effects import group_means
 from adae._core.features import centre_and_fill, gene_weights, variances
 from adae._core.linear import principal_axes, unit_rows
+from adae._data.groups import group_means
 from adae._data.rows import Block, dense
-
-Method: TypeAlias = Literal["adae", "autoencoder", "metcc"]
-Preset: TypeAlias = Literal["paper"]
-Regime: TypeAlias = Literal["cells", "cohort"]
-Loss: TypeAlias = Literal["triplet", "contrastive"]
-
-MAX_STRENGTH = 10
-
-
-@dataclass(frozen=True)
-class Options:
-    """What the caller asked for. `None` leaves a setting to the recipe."""
-
-    method: Method = "adae"
-    preset: Preset | None = None
-    regime: Regime | None = None
-    strength: float = 1.0
-    n_latent: int | None = None
-    n_clusters: int | None = None
-    n_steps: int | None = None
-    dropout: float | None = None
-    loss: Loss | None = None
-    variational: bool = False
-    normalize: bool | None = None
-
-    def __post_init__(self) -> None:
-        for name, allowed in (
-            ("method", get_args(Method)),
-            ("preset", (None, *get_args(Preset))),
-            ("regime", (None, *get_args(Regime))),
-            ("loss", (None, *get_args(Loss))),
-            ("variational", (False, True)),
-            ("normalize", (None, False, True)),
-        ):
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
-        for name in ("n_latent", "n_clusters", "n_steps"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
-                raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}.")
-        if not (isinstance(self.strength, Real) and 0 <= self.strength <= MAX_STRENGTH):
-            raise ValueError(f"strength must be from 0 to {MAX_STRENGTH}, not {self.strength!r}.")
-        if self.dropout is not None and not (isinstance(self.dropout, Real) and 0 <= self.dropout < 1):
-            raise ValueError(f"dropout must be at least 0 and under 1, not {self.dropout!r}.")
-        if self.loss is not None and self.method != "metcc":
-            raise ValueError("loss= chooses between METCC's losses. Add method='metcc' or leave it out.")
-        if self.variational and self.method == "metcc":
-            raise ValueError("variational=True needs an autoencoder, which method='metcc' does not have.")
-        if self.regime is not None and not self.has_regime:
-            raise ValueError("regime= applies neither to preset='paper' nor to method='metcc'. Leave it out.")
-
-    @property
-    def has_regime(self) -> bool:
-        return self.preset is None and self.method != "metcc"
+from adae._options import Options, Regime
 
 
 @dataclass(frozen=True)

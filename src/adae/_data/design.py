@@ -15,6 +15,7 @@ import pandas as pd
 from scipy import sparse
 
 from adae._data.columns import Column
+from adae._data.groups import as_codes, renumber
 
 MAX_LEVELS = 20_000
 ROWS_FOR_A_CURVE = 100
@@ -109,18 +110,6 @@ class Design:
 
 def joint_levels(columns: Sequence[Column], n_rows: int, n_bins: int = 1) -> np.ndarray:
     """A code from 0 for each combination of levels; continuous columns count as `n_bins` quantile bins."""
-    joint = np.zeros(n_rows, np.int64)
-    for column in columns:
-        codes = column.values + 1
-        if not column.is_categorical:
-            known = column.values[column.known]
-            edges = np.quantile(known, np.arange(1, n_bins) / n_bins) if len(known) else []
-            codes = np.where(column.known, 1 + np.searchsorted(edges, column.values), 0)
-        joint = pd.factorize(joint * (int(codes.max()) + 1) + codes)[0]
-    return joint
-
-
-def indicator(codes: np.ndarray, n_levels: int | None = None) -> sparse.csr_array:
-    """Rows by levels, with a one for each row's code."""
-    shape = (len(codes), int(codes.max()) + 1 if n_levels is None else n_levels)
-    return sparse.csr_array((np.ones(len(codes), np.float32), codes, np.arange(len(codes) + 1)), shape=shape)
+    if not columns:
+        return np.zeros(n_rows, np.int64)
+    return renumber(*(as_codes(column.values, n_bins) for column in columns))

@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from adae._common import logger
-from adae._data.design import indicator
+from adae._data.groups import indicator
 from adae._data.rows import Block, dense, stored_values, with_values
 from adae._data.scale import DEEP_GENES, Scale, row_totals
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from adae._data.columns import Column
+from adae._data.groups import renumber
 
 TABLE_ROWS = 12
 TABLE_COLUMNS = 8
@@ -40,21 +41,11 @@ def cross_table(protected: Column, confounders: list[Column]) -> str:
     elif len(groups) < len(columns):
         table = frame.groupby(groups, observed=True).agg(["min", "max"])
     else:
-        shown = frame[joint_codes(columns[:-1]) <= TABLE_ROWS]
+        shown = frame[renumber(*(column.values for column in columns[:-1])) <= TABLE_ROWS]
         table = shown.groupby(groups, observed=True).size().unstack(fill_value=0)
     is_cut = table.shape[0] > TABLE_ROWS or table.shape[1] > TABLE_COLUMNS
     text = table.iloc[:TABLE_ROWS, :TABLE_COLUMNS].to_string(index=bool(groups))
     return text + "\n(cut short)" * is_cut
-
-
-def joint_codes(columns: list[Column]) -> np.ndarray:
-    """A code for each combination of levels that occurs, counting from 0; -1 where any is missing."""
-    known = np.logical_and.reduce([column.known for column in columns])
-    codes = np.where(known, 0, -1)
-    for column in columns:
-        pairs = codes[known] * len(column.levels or ()) + column.values[known]
-        codes[known] = pd.factorize(pairs, sort=True)[0]
-    return codes
 
 
 def _complete_rows(columns: list[Column]) -> list[Column]:
@@ -72,7 +63,7 @@ def _determines(causes: list[Column], target: Column) -> bool:
     numbers = [cause.values for cause in causes if not cause.is_categorical]
     if len(causes) == 1 and numbers and _follows_order(target, numbers[0]):
         return True
-    cells = joint_codes(categorical) if categorical else np.zeros(n_rows, int)
+    cells = renumber(*(cause.values for cause in categorical)) if categorical else np.zeros(n_rows, int)
     sizes = np.bincount(cells)
     # Crossing confounders until most rows stand alone would explain any column.
     if len(causes) > 1 and len(sizes) + len(numbers) > n_rows / 2:

@@ -6,8 +6,7 @@ import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
-from adae._core.effects import group_means
-from adae._metrics.groups import members
+from adae._data.groups import group_means, members
 from adae._metrics.neighbours import Neighbours, median_lisi
 
 N_KMEANS_RUNS = 5

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from adae._metrics.groups import as_codes, is_known, renumber
+from adae._data.groups import as_codes, is_known, renumber
 
 MAX_BINS = 20
 

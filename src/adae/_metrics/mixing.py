@@ -9,8 +9,7 @@ from scipy.sparse.linalg import eigsh
 from scipy.stats import chi2
 from sklearn.preprocessing import normalize
 
-from adae._core.effects import group_means
-from adae._metrics.groups import group_sizes, members, renumber
+from adae._data.groups import group_means, group_sizes, members, renumber
 from adae._metrics.neighbours import Neighbours, fuzzy_graph, median_lisi, nearest
 
 KBET_MIN_ROWS = 10

@@ -13,7 +13,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.model_selection import PredefinedSplit
 from sklearn.neighbors import NearestNeighbors
 
-from adae._metrics.groups import as_codes, is_coded
+from adae._data.groups import as_codes, is_coded
 
 Metric: TypeAlias = Literal["auroc", "pr_auc", "accuracy", "mse"]
 #: From the points, what each should yield and the training rows to a prediction for every point.

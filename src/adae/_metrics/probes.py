@@ -13,8 +13,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.utils.extmath import randomized_svd
 
 from adae._common import DEFAULT_SEED, Seed
-from adae._core.effects import group_means
-from adae._metrics.groups import group_sizes, is_coded, renumber
+from adae._data.groups import group_means, group_sizes, is_coded, renumber
 from adae._metrics.sampling import probe_cells, probe_rows
 
 N_FOLDS = 5

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from adae._metrics.groups import group_sizes, is_coded, is_known, members, renumber
+from adae._data.groups import group_sizes, is_coded, is_known, members, renumber
 
 PROBE_ROWS = 4000
 MAX_LEVELS = 32

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from adae._data.groups import renumber
 from adae._metrics import conservation, mixing
-from adae._metrics.groups import renumber
 from adae._metrics.neighbours import Neighbours
 
 BIO = ("isolated_labels", "kmeans_nmi", "kmeans_ari", "silhouette_label", "clisi")

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 
-from adae._metrics.groups import group_sizes, members, renumber
+from adae._data.groups import group_sizes, members, renumber
 from adae._metrics.neighbours import nearest
 
 N_NEIGHBOURS = 15

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from adae._core.model import Model
 from adae._data.columns import Column
+from adae._model.model import Model
 from adae.pl._colours import level_order
 
 MAX_LEVELS, MAX_LABELS = 60, 40

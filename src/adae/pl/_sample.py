@@ -13,7 +13,7 @@ from adae._data.columns import Column, read_columns
 from adae._metrics.reference import embedding_rows, uncorrected_rows
 
 if TYPE_CHECKING:
-    from adae._core.model import Model
+    from adae._model.model import Model
 
 MAX_ROWS = 10_000
 ROWS_PER_LEVEL = 15
@@ -25,7 +25,7 @@ def require_anndata(adata: AnnData) -> None:
 
 
 def read_model(adata: AnnData, key: str | None) -> Model:
-    from adae._core.model import Model  # loads torch
+    from adae._model.model import Model  # loads torch
 
     require_anndata(adata)
     return Model.from_anndata(adata, key=key)

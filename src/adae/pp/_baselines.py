@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 from anndata import AnnData
 
+from adae import _baselines as baselines
+from adae._baselines import MIN_BATCH_ROWS, Batches
+from adae._baselines.hcp import PENALTY, PRIOR_WEIGHT
 from adae._common import DEFAULT_SEED, MAX_VALUES, Keys, Seed, logger
-from adae._core import baselines
-from adae._core.baselines import MIN_BATCH_ROWS, Batches
-from adae._core.baselines.hcp import PENALTY, PRIOR_WEIGHT
 from adae._data.columns import Column, read_columns, require_variation
 from adae._data.inputs import choose_matrix, require_writable
 from adae._data.rows import Rows, dense
-from adae._data.separability import cross_table, joint_codes, require_separable
+from adae._data.separability import cross_table, require_separable
 from adae._data.survey import survey
 
 
@@ -235,9 +235,9 @@ def _batches(confounders: list[Column]) -> Batches:
                 f"The confounder {column.name!r} is continuous, and this method needs batches. Use "
                 f"adae.pp.hcp or adae.tl.fit, or pass categorical={column.name!r} if its numbers are codes."
             )
-    codes = joint_codes(confounders)
-    _require_batch_sizes(codes, confounders)
-    return Batches(codes)
+    batches = Batches(confounders)
+    _require_batch_sizes(batches.codes, confounders)
+    return batches
 
 
 def _require_batch_sizes(codes: np.ndarray, confounders: list[Column]) -> None:

@@ -10,9 +10,9 @@ from adae._common import DEFAULT_SEED, Seed
 from adae._core import features
 from adae._core.embedding import Projector, block_threads, own_torch_state
 from adae._core.preparation import prepare
-from adae._core.settings import Options
 from adae._data.inputs import MaskVar, choose_genes, choose_matrix
 from adae._data.rows import Rows, dense
+from adae._options import Options
 
 
 def cluster_genes(

@@ -15,10 +15,10 @@ from scipy import sparse
 
 from adae._common import DEFAULT_SEED, Keys, Seed, as_list, slot_names
 from adae._data.columns import Column, read_column, read_columns, require_variation
+from adae._data.groups import as_codes, renumber
 from adae._data.inputs import choose_matrix
 from adae._metrics import structure
 from adae._metrics.design import entanglement, one_batch_labels
-from adae._metrics.groups import as_codes, renumber
 from adae._metrics.neighbours import nearest
 from adae._metrics.probes import MIN_ROWS, Leakage, leakage
 from adae._metrics.reference import embedding_rows, obsm_rows, uncorrected_rows

@@ -13,7 +13,6 @@ from anndata import AnnData
 from adae._common import DEFAULT_SEED, MAX_VALUES, Seed, logger, require_key, slot_names
 from adae._core.correction import Correction, Observed, States, estimate
 from adae._core.embedding import block_threads, own_torch_state
-from adae._core.model import Model
 from adae._core.preparation import POOL_ROWS_PER_LEVEL
 from adae._core.sampling import sample_rows
 from adae._data.columns import Column, read_column
@@ -23,6 +22,7 @@ from adae._data.inputs import choose_matrix, require_writable
 from adae._data.rows import BLOCK_VALUES, Block, Rows, dense, stack
 from adae._data.scale import row_totals
 from adae._data.survey import rows_within_budget, survey
+from adae._model.model import Model
 from adae.tl._slots import model_confounders
 
 SAMPLE_ROWS = 20_000

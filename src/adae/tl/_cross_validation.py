@@ -13,8 +13,8 @@ from anndata import AnnData
 from tqdm.auto import tqdm
 
 from adae._common import DEFAULT_SEED, Keys, Seed
+from adae._data.groups import as_codes
 from adae._data.inputs import MaskVar
-from adae._metrics.groups import as_codes
 from adae._metrics.prediction import Metric, Predictor, draw_folds, logistic, neighbours, outcomes, score
 from adae.tl._trial import Trial, require_classes, require_folds
 

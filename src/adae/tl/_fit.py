@@ -12,12 +12,12 @@ from adae._common import DEFAULT_SEED, Keys, Seed, as_list
 from adae._core.embedding import block_threads, choose_device, embed, own_torch_state
 from adae._core.fitting import Fit
 from adae._core.preparation import prepare
-from adae._core.settings import Loss, Method, Options, Preset, Regime
 from adae._data.columns import Column, read_columns, require_variation
 from adae._data.design import Design
 from adae._data.inputs import MaskVar, choose_genes, choose_matrix, require_writable
 from adae._data.rows import Rows
 from adae._data.separability import require_separable
+from adae._options import Loss, Method, Options, Preset, Regime
 from adae.tl._slots import write_result
 
 
@@ -106,9 +106,7 @@ def fit(
     `None`, or the copy. Writes `obsm["X_adae"]` (float32) and the model with its loss history in
     `uns["adae"]`.
     """
-    options = Options(
-        method, preset, regime, strength, n_latent, n_clusters, n_steps, dropout, loss, variational, normalize
-    )
+    options = Options(**{name: value for name, value in locals().items() if name in Options.__annotations__})
     matrix, names = choose_matrix(adata, layer, obsm)
     require_writable(adata, key_added, obsm, copy=copy)
     if obsm is not None and normalize is None:

@@ -9,8 +9,8 @@ import numpy as np
 from anndata import AnnData
 
 from adae._common import slot_names
-from adae._core.model import Model
 from adae._data.columns import Column, read_column
+from adae._model.model import Model
 
 
 def write_result(

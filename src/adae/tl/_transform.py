@@ -14,12 +14,12 @@ from sklearn.neighbors import KNeighborsClassifier
 from adae._common import DEFAULT_SEED, Seed, logger, require_key, slot_names
 from adae._core.embedding import block_threads, choose_device, embed, own_torch_state
 from adae._core.mapping import with_unseen_levels
-from adae._core.model import Model
 from adae._core.sampling import sample_rows
 from adae._data.columns import level_name, read_column
 from adae._data.inputs import choose_matrix, require_writable
 from adae._data.rows import Rows
 from adae._data.survey import survey
+from adae._model.model import Model
 from adae.tl._slots import model_confounders, write_result
 
 Reference: TypeAlias = AnnData | Model | str | os.PathLike[str]

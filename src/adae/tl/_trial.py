@@ -12,19 +12,19 @@ import torch
 from anndata import AnnData
 from anndata.utils import make_index_unique
 
+from adae import _baselines as baselines
 from adae._common import Keys, as_list, logger, require_key, slot_names
-from adae._core import baselines
 from adae._core.features import centre_and_fill, gene_weights, rotated_features, variances
 from adae._core.preparation import prepare
 from adae._core.sampling import sample_rows
-from adae._core.settings import MAX_COHORT, RECIPES, Method, Options, Preset
+from adae._core.settings import MAX_COHORT, RECIPES
 from adae._data.columns import Column, read_columns, require_variation
 from adae._data.design import joint_levels
+from adae._data.groups import renumber
 from adae._data.inputs import MaskVar, choose_genes, choose_matrix
 from adae._data.rows import Block, Rows, dense
-from adae._data.separability import joint_codes
 from adae._data.survey import rows_within_budget
-from adae._metrics.groups import renumber
+from adae._options import Method, Options, Preset
 from adae.tl._fit import fit
 from adae.tl._transform import transform
 
@@ -131,7 +131,12 @@ class Trial:
         for name in as_list(methods):
             require_key(name, APPROACHES, "the methods")
             approach = APPROACHES[name]
-            Options(approach.method or "autoencoder", approach.preset, normalize=self.normalize, **options)
+            Options(
+                method=approach.method or "autoencoder",
+                preset=approach.preset,
+                normalize=self.normalize,
+                **options,
+            )
             if (approach.correction or approach.method == "adae") and not self.confounders:
                 raise ValueError(f"The method {name!r} removes a confounder. Name its obs column.")
             if approach.is_supervised and not self.labels:
@@ -168,7 +173,7 @@ class Trial:
         With `preset`, each row is standardised as in METCC's paper.
         """
         confounders = [column.take(fitted) for column in self.confounders]
-        options = Options("metcc", preset, normalize=self.normalize)
+        options = Options(method="metcc", preset=preset, normalize=self.normalize)
         rows, rng = Rows(self.values[fitted]), np.random.default_rng(seed)
         genes = prepare(rows, self.names, self.mask, confounders, None, options, rng).genes
         return dense(genes.reader()(self.values))
@@ -177,7 +182,7 @@ class Trial:
         """A linear correction must see a batch to correct it. It reads expression, and never a label."""
         values = self.log_values(fitted, seed)
         if correction in BATCH_CORRECTIONS:
-            return BATCH_CORRECTIONS[correction](values, baselines.Batches(joint_codes([*self.confounders])))
+            return BATCH_CORRECTIONS[correction](values, baselines.Batches(self.confounders))
         seen = fitted.copy()
         for column in self.confounders:
             if column.is_categorical:
@@ -210,7 +215,7 @@ class Trial:
         if approach.method != "adae":
             # The published METCC knows no confounder, and neither method needs one that does not vary here.
             confounders = [c for c in confounders if not approach.preset and varies(c, fitted)]
-        if self.n_rows > MAX_COHORT and Options(approach.method, approach.preset).has_regime:
+        if self.n_rows > MAX_COHORT and Options(method=approach.method, preset=approach.preset).has_regime:
             # The sample is to be treated as the whole would be.
             options = {"regime": "cells", **options}
         columns = [*confounders, *self.protected, *([label] if label else [])]

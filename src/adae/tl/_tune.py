@@ -16,13 +16,14 @@ from adae._common import DEFAULT_SEED, Keys, Seed
 from adae._core.effects import centred, level_effects
 from adae._core.features import centre_and_fill, gene_weights, variances
 from adae._core.linear import principal_axes, unit_rows
-from adae._core.settings import Options, Preset, Settings, choose_settings
+from adae._core.settings import Settings, choose_settings
 from adae._data.columns import Column
 from adae._data.design import Design, joint_levels
 from adae._data.inputs import MaskVar
 from adae._metrics.prediction import draw_folds, neighbours, outcomes, score
 from adae._metrics.probes import MIN_ROWS, leakage
 from adae._metrics.sampling import probe_rows
+from adae._options import Options, Preset
 from adae.tl._trial import Approach, Trial, require_classes, require_folds
 
 N_FOLDS = 5
@@ -84,7 +85,7 @@ def tune(
         raise ValueError(f"method must be 'adae' or 'metcc', not {method!r}.")
     if not isinstance(label, str | None):
         raise ValueError(f"Name one obs column as label, not {label!r}.")
-    generator, options = np.random.default_rng(rng), Options(method, preset, n_steps=n_steps)
+    generator, options = np.random.default_rng(rng), Options(method=method, preset=preset, n_steps=n_steps)
     trial = Trial.draw(
         adata,
         confounder,

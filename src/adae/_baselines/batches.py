@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
 
-from adae._core.baselines.arrays import nonzero
+from adae._baselines.arrays import nonzero
+from adae._data.columns import Column
+from adae._data.groups import renumber
 
 #: Centring fewer rows would put one at the origin, or make two mirror each other.
 MIN_BATCH_ROWS = 3
 
 
 class Batches:
-    """Rows grouped by `codes`. Those with code -1 form a last group, which never has statistics."""
+    """Rows grouped by the levels of `columns`. Those that lack one form a last group without statistics."""
 
-    def __init__(self, codes: np.ndarray) -> None:
-        self.codes = codes
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self.codes = codes = renumber(*(column.values for column in columns), keep_missing=True)
         rows = np.flatnonzero(codes >= 0)
         shape = (codes.max() + 2, len(codes))
         self._members = sparse.csr_array((np.ones(len(rows)), (codes[rows], rows)), shape=shape)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from adae._core.baselines.arrays import fill_missing, gene_blocks, known_mean, nonzero
-from adae._core.baselines.batches import Batches
+from adae._baselines.arrays import fill_missing, gene_blocks, known_mean, nonzero
+from adae._baselines.batches import Batches
 
 
 def center(values: np.ndarray, batches: Batches) -> np.ndarray:

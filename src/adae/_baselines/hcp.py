@@ -15,9 +15,9 @@ from numbers import Integral
 
 import numpy as np
 
+from adae._baselines.arrays import encode, known_mean, nonzero
+from adae._baselines.batches import MIN_BATCH_ROWS
 from adae._common import DEFAULT_SEED, Seed, logger
-from adae._core.baselines.arrays import encode, known_mean, nonzero
-from adae._core.baselines.batches import MIN_BATCH_ROWS
 from adae._data.columns import Column
 
 EXTRA_FACTORS = 10

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from adae._core.baselines.arrays import encode, fill_missing, gene_blocks, known_mean, nonzero
-from adae._core.baselines.batches import Batches
+from adae._baselines.arrays import encode, fill_missing, gene_blocks, known_mean, nonzero
+from adae._baselines.batches import Batches
 from adae._data.columns import Column
 
 MAX_ITERATIONS = 1000

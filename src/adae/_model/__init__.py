@@ -1,0 +1,1 @@
+"""The fitted model, and the formats that it is stored in."""
