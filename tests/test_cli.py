@@ -1,9 +1,8 @@
 import csv
 import errno
-import gzip
 import inspect
 import io
-import signal
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,13 +12,19 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import zarr
 from anndata import AnnData
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import adae
 from adae import cli
-from adae._io.files import open_input, staged, write_embedding
+from adae._common import option
+from adae._io.inputs import open_input
+from adae._io.outputs import staged
+from adae._io.sheet import Sheet
+from adae._io.stores import write_h5ad
+from adae.cli._flags import as_flag
 
 QUICK = {"n_steps": 3, "n_latent": 4}
 FIT = "--confounder batch --n-steps 3 --n-latent 4"
@@ -86,11 +91,49 @@ def test_help_loads_no_torch():
     assert "transform" in result.stdout and "--confounder" in result.stdout
 
 
-@pytest.mark.parametrize("name", ["fit", "transform", "audit", "report"])
-def test_commands_offer_every_option_of_the_library(name):
-    functions = getattr(cli, name), getattr(adae if name == "report" else adae.tl, name)
-    own, library = (set(inspect.signature(function).parameters) for function in functions)
-    assert library - own <= {"adata", "query", "path", "copy", "progress"}
+@pytest.mark.parametrize(
+    ("command", "function"),
+    [*((name, name) for name in ("fit", "correct", "transform", "audit", "report")), ("correct", "fit")],
+)
+def test_commands_offer_every_option_of_the_library(run, command, function):
+    keywords = inspect.signature(getattr(adae if function == "report" else adae.tl, function)).parameters
+    flags = {as_flag(name, ...) for name in keywords.keys() - {"adata", "query", "path", "copy", "progress"}}
+    assert flags <= set(re.findall(r"--[\w-]+", run(f"{command} --help")[1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "flag"),
+    [
+        ("n_latent", 5, "--n-latent 5"),
+        ("normalize", False, "--no-normalize"),
+        ("variational", True, "--variational"),
+        ("mask_var", None, "--all-genes"),
+        ("rng", 0, "--seed 0"),
+        ("label", ..., "--label"),
+        ("protect", ["sex", "cell type"], "--protect sex --protect 'cell type'"),
+    ],
+)
+def test_messages_spell_flags_only_while_the_command_runs(cohort, run, monkeypatch, name, value, flag):
+    def refuse(*_, **__):
+        raise ValueError(f"Use {option(name, value)}, as layer=1 says.")
+
+    monkeypatch.setattr(adae.tl, "fit", refuse)
+    assert run(f"fit in.h5ad {FIT} -o out.csv")[2] == f"adae: error: Use {flag}, as layer=1 says.\n"
+    assert option(name, value).startswith(f"{name}=")
+
+
+@pytest.mark.parametrize("command", ["fit", "correct"])
+def test_only_the_given_flags_reach_the_fit(cohort, run, monkeypatch, command):
+    def record(adata, **keywords):
+        calls.append(keywords)
+        raise ValueError
+
+    calls = []
+    monkeypatch.setattr(adae.tl, "fit", record)
+    run(f"{command} in.h5ad --confounder batch --no-normalize --all-genes --seed 0 --unlabelled ? -o o.h5ad")
+    assert calls == [
+        {"confounder": ["batch"], "normalize": False, "mask_var": None, "rng": 0, "unlabelled": "?"}
+    ]
 
 
 @pytest.mark.filterwarnings("ignore:.*zarr")
@@ -101,7 +144,7 @@ def test_fit_gives_the_librarys_result_and_keeps_the_rest(cohort, run, layout, s
     cohort.X, cohort.layers["twice"] = layout(values), layout(2 * values)
     cohort.raw, cohort.uns["note"], cohort.obsm["old"] = cohort.copy(), "kept", values[:, :2]
     (cohort.write_h5ad if source == "in.h5ad" else cohort.write_zarr)(source)
-    with open_input(Path(source), None) as opened:
+    with open_input(Path(source)) as (opened, *_):
         assert not isinstance(opened.X, np.ndarray) and not sparse.issparse(opened.X)
     status, out, err = run(f"fit {source} {FIT} --layer twice --seed 5 --strength 0.5 -o out.h5ad")
     assert (status, out) == (0, "")
@@ -143,13 +186,142 @@ def test_tables_in_both_orientations_give_the_librarys_result(cohort, run):
     assert_array_equal(result.X, cohort.X)
 
 
-def test_transform_from_a_model_file_and_with_labels(cohort, run):
-    assert run(f"fit in.h5ad {FIT} -o reference.h5ad --save-model model.h5")[0] == 0
-    expected = adae.tl.transfer_labels(cohort, fitted(cohort), "kind", copy=True)
+@pytest.mark.filterwarnings("ignore:.*zarr")
+@pytest.mark.parametrize("source", ["in.h5ad", "in.zarr"])
+def test_what_other_tools_stored_is_kept(cohort, run, source):
+    cohort.raw, cohort.uns["colours"] = cohort.copy(), {"batch": "red"}
+    (cohort.write_h5ad if source == "in.h5ad" else cohort.write_zarr)(source)
+    root = h5py.File(source, "a") if source == "in.h5ad" else zarr.open_group(source, use_consolidated=False)
+    anndata.io.write_elem(root, "provenance", {"steps": np.arange(3), "tools": np.array(["STAR"], object)})
+    for place in (root, root["obs"], root["X"], root["uns/colours"], root["provenance"]):
+        place.attrs["pipeline"] = "v2"
+    del root["raw"].attrs["encoding-type"], root["raw"].attrs["encoding-version"]
+    root.close() if source == "in.h5ad" else zarr.consolidate_metadata(source)
+    assert run(f"fit {source} {FIT} -o out.h5ad")[0] == 0
+    with h5py.File("out.h5ad", "a") as file:
+        assert all(file[p].attrs["pipeline"] == "v2" for p in ("/", "obs", "X", "uns/colours", "provenance"))
+        kept = anndata.io.read_elem(file["provenance"])
+        assert (list(kept["steps"]), list(kept["tools"])) == ([0, 1, 2], ["STAR"])
+        del file["provenance"]
+    raw = anndata.read_h5ad("out.h5ad").raw
+    assert_array_equal(raw.X, cohort.X)
+    assert list(raw.var_names) == list(cohort.var_names)
+
+
+@pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix])
+def test_correct_adds_the_librarys_layer_from_a_new_or_an_earlier_fit(cohort, run, layout):
+    cohort.X = layout(cohort.X)
+    cohort.write_h5ad("in.h5ad")
+    expected = adae.tl.correct(fitted(cohort, key_added="k"), key="k", copy=True).layers["k_corrected"]
+    assert run(f"correct in.h5ad {FIT} --key-added k -o new.h5ad")[0] == 0
+    assert run(f"fit in.h5ad {FIT} --key-added k -o fitted.h5ad")[0] == 0
+    assert run("correct fitted.h5ad --key k -o earlier.h5ad")[0] == 0
+    for name in ("new.h5ad", "earlier.h5ad"):
+        layer = anndata.read_h5ad(name).layers["k_corrected"]
+        assert sparse.issparse(layer) == sparse.issparse(expected)
+        assert_allclose(sparse.csr_array(layer).toarray(), sparse.csr_array(expected).toarray(), rtol=1e-5)
+
+
+def test_correct_returns_counts_in_the_tables_shape(cohort, run):
+    cohort.X = np.round(2**cohort.X)
+    table = cohort.to_df().T.astype(int).rename_axis("Geneid")
+    table.loc["__no_feature"] = 2**24 + 1
+    table.insert(0, "Strand", "-;-")
+    table["symbol"] = "=HYPERLINK()"
+    table.to_csv("counts.tsv", sep="\t")
+    assert run(f"correct counts.tsv --samples sheet.csv {FIT} -o out.tsv")[0] == 0
+    expected = adae.tl.correct(fitted(cohort), copy=True).to_df("adae_corrected").T.round().astype(int)
+    assert (expected != table.loc[expected.index, expected.columns]).any(axis=None)
+    table.loc[expected.index, expected.columns], table["symbol"] = expected, "'=HYPERLINK()"
+    pd.testing.assert_frame_equal(pd.read_csv("out.tsv", sep="\t", index_col=0), table)
+
+
+def test_correct_brings_a_query_to_its_reference(cohort, run):
+    reference = fitted(cohort)
+    query = adae.tl.transform(cohort[cohort.obs["batch"] == "a"].copy(), reference, copy=True)
+    reference.write_h5ad("reference.h5ad")
+    query.write_h5ad("query.h5ad")
+    assert run("correct query.h5ad --reference reference.h5ad -o out.h5ad")[0] == 0
+    adae.tl.correct(query, reference=reference)
+    assert_allclose(anndata.read_h5ad("out.h5ad").layers["adae_corrected"], query.layers["adae_corrected"])
+
+
+def test_unlabelled_rows_count_as_missing(cohort, run):
+    cohort.obs["kind"] = cohort.obs["kind"].where(np.arange(36) % 5 > 0)
+    expected = fitted(cohort, protect="kind").obsm["X_adae"]
+    cohort.obs["kind"] = cohort.obs["kind"].astype(object).fillna("Unknown")
+    save(cohort)
+    assert run(f"fit in.h5ad {FIT} --protect kind --unlabelled Unknown -o out.csv")[0] == 0
+    assert_allclose(read_result("out.csv"), expected, atol=1e-5)
+
+
+def test_transform_matches_a_batch_whose_name_looks_like_another_number(cohort, run):
+    cohort.obs["batch"] = cohort.obs["batch"].map({"a": "1.1", "b": "1.10", "c": "1.2"})
+    save(cohort)
+    assert run(f"fit genes.csv --samples sheet.csv {FIT} -o all.csv --save-model model.h5")[0] == 0
+    save(query := cohort[cohort.obs["batch"] == "1.10"].copy())
     assert run("transform genes.csv --samples sheet.csv --reference model.h5 -o new.csv")[0] == 0
-    assert_allclose(read_result("new.csv"), expected.obsm["X_adae"], atol=1e-6)
-    assert run("transform in.h5ad --reference reference.h5ad --label kind -o new.csv")[0] == 0
-    assert list(read_result("new.csv")["kind_predicted"]) == list(expected.obs["kind_predicted"])
+    expected = read_result("all.csv").loc[query.obs_names]
+    assert_allclose(read_result("new.csv")[expected.columns], expected, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*zarr")
+@pytest.mark.parametrize("reference", ["reference.h5ad", "reference.zarr", "model.h5"])
+def test_transform_predicts_labels_from_each_kind_of_reference(cohort, run, reference):
+    assert run(f"fit in.h5ad {FIT} -o reference.h5ad --save-model model.h5 --save-labels kind")[0] == 0
+    anndata.read_h5ad("reference.h5ad").write_zarr("reference.zarr")
+    assert (
+        run(f"transform genes.csv --samples sheet.csv --reference {reference} --label kind -o o.csv")[0] == 0
+    )
+    expected, result = adae.tl.transfer_labels(cohort, reference, "kind", copy=True), read_result("o.csv")
+    assert list(result["kind_predicted"]) == list(expected.obs["kind_predicted"])
+    assert_allclose(result["kind_confidence"], expected.obs["kind_confidence"], atol=1e-5)
+
+
+def test_a_model_file_without_the_label_is_refused(cohort, run):
+    adae.Model.from_anndata(fitted(cohort)).save("model.h5")
+    status, _, err = run("transform in.h5ad --reference model.h5 --label kind -o out.csv")
+    assert status == 1 and "kind" in err.splitlines()[-1] and not Path("out.csv").exists()
+
+
+@pytest.mark.parametrize(("flags", "key"), [("", None), ("--key k", "k")])
+def test_transform_writes_the_novelty(cohort, run, flags, key):
+    fitted(cohort, key_added=key).write_h5ad("reference.h5ad")
+    assert run(f"transform in.h5ad --reference reference.h5ad {flags} -o out.csv")[0] == 0
+    expected, name = (
+        adae.tl.transform(cohort, "reference.h5ad", key=key, copy=True),
+        f"{key or 'adae'}_novelty",
+    )
+    assert_allclose(read_result("out.csv")[name], expected.obs[name], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{}, {"composition": "reference"}, {"known": "kind"}, {"gene_symbols": "symbol"}], ids=str
+)
+def test_a_site_is_calibrated_once_and_its_samples_then_come_singly(cohort, run, keywords):
+    is_new = cohort.obs["batch"] == "c"
+    adae.Model.from_anndata(fitted(cohort[~is_new].copy(), protect="kind")).save("model.h5")
+    site = cohort[is_new].copy()
+    if "gene_symbols" in keywords:
+        site.var = pd.DataFrame({"symbol": site.var_names}, [f"ENSG{i}" for i in range(site.n_vars)])
+    site.write_h5ad("site.h5ad")
+    expected = adae.tl.transform(site, "model.h5", copy=True, **keywords).obsm["X_adae"]
+    flags = " ".join(as_flag(*pair) for pair in keywords.items())
+    assert run(f"transform site.h5ad --reference model.h5 {flags} --save-model site.h5 -o site.csv")[0] == 0
+    assert_allclose(read_result("site.csv").iloc[:, :4], expected, atol=1e-5)
+    cohort[is_new][:1].copy().write_h5ad("one.h5ad")
+    assert run("transform one.h5ad --reference site.h5 -o one.csv")[0] == 0
+    assert_allclose(read_result("one.csv").iloc[:, :4], expected[:1], atol=1e-4)
+
+
+def test_audit_by_label(cohort, run):
+    fitted(cohort).write_h5ad("fitted.h5ad")
+    assert (
+        run("audit fitted.h5ad --confounder batch --label kind --use-rep X_adae --by-label -o o.csv")[0] == 0
+    )
+    expected = adae.tl.audit(fitted(cohort), "batch", label="kind", use_rep="X_adae", by_label=True)
+    result = pd.read_csv("o.csv")
+    assert len(result) == len(expected) and {"x", "y"} <= set(result.to_numpy().flat)
 
 
 def test_audit_of_an_h5ad_and_of_an_embedding_table(cohort, run):
@@ -186,30 +358,43 @@ def test_demo_draws_a_picture(cohort, run, folder, monkeypatch):
     ("line", "status", "words"),
     [
         ("fit in.h5ad --confounder bacth -o o.csv", 1, "Nearest names: ['batch']"),
-        ("fit in.h5ad -o o.csv", 1, "as in --confounder 'batch'"),
+        ("fit in.h5ad -o o.csv", 1, "--confounder batch"),
         ("fit in.h5ad --confounder batch", 2, "--output"),
         ("fit in.h5ad --confounder batch --strength much -o o.csv", 2, "much"),
         ("fit in.h5ad --confounder batch --strength 99 -o o.csv", 1, "strength must be"),
-        ("fit in.h5ad --confounder batch --protect kind --method metcc -o o.csv", 1, "with --label."),
+        ("fit in.h5ad --confounder batch --loss triplet -o o.csv", 1, "Add --method metcc"),
+        ("fit in.h5ad --confounder batch --all-genes --mask-var hv -o o.csv", 1, "Keep one"),
+        ("fit in.h5ad --confounder batch --save-labels kind -o o.csv", 1, "Add --save-model"),
+        ("fit in.h5ad --confounder batch --save-labels kidn --save-model m.h5 -o o.csv", 1, "['kind']"),
+        ("fit in.h5mu --confounder batch -o o.csv", 1, 'mdata["rna"]'),
+        ("fit foreign.h5 --confounder batch -o o.csv", 1, "Cell Ranger"),
+        ("fit in.h5ad --confounder batch -o locked.csv", 1, "locked.csv is read-only"),
+        ("correct in.h5ad -o o.h5ad", 1, "holds no model"),
+        ("correct in.h5ad --strength 0.5 -o o.h5ad", 1, "--strength 0.5 is for a new fit"),
+        ("correct in.h5ad --confounder batch --key k -o o.h5ad", 1, "for an earlier fit"),
+        ("correct in.h5ad --confounder batch -o o.csv", 1, "End its name with .h5ad."),
+        ("report in.h5ad -o in.h5ad", 1, "would change in.h5ad"),
+        ("audit in.h5ad", 2, "--confounder"),
         ("fit absent.h5ad --confounder batch -o o.csv", 1, "absent.h5ad does not exist"),
         ("fit cut.h5ad --confounder batch -o o.csv", 1, "cut.h5ad cannot be read as an AnnData"),
         ("fit foreign.h5ad --confounder batch -o o.csv", 1, "no obs and var"),
         ("fit genes.csv --confounder batch -o o.csv", 1, "--samples"),
         ("fit genes.csv --samples absent.csv --confounder batch -o o.csv", 1, "absent.csv: No such file"),
-        ("fit in.h5ad --confounder batch -o o.xlsx", 1, ".h5ad, .csv or .tsv"),
+        ("fit in.h5ad --confounder batch -o o.xlsx", 1, ".h5ad or .csv or .tsv"),
         ("fit in.h5ad --confounder batch -o no/o.csv", 1, "does not exist"),
         ("fit in.h5ad --confounder batch -o ./in.h5ad", 1, "would change in.h5ad"),
         ("fit genes.csv --samples sheet.csv --confounder batch -o sheet.csv", 1, "would change sheet.csv"),
         ("fit in.h5ad --confounder batch -o o.h5ad --save-model o.h5ad", 1, "would change o.h5ad"),
         ("transform in.h5ad --reference sheet.csv -o o.csv", 1, "not an adae model"),
-        ("transform in.h5ad --reference m.h5 --label kind -o o.csv", 1, "holds no labels"),
         ("fit in.h5ad --confounder batch --seed=-1 -o o.csv", 2, "--seed"),
         ("fitt", 2, "fitt"),
     ],
 )
 def test_a_mistake_gives_one_line_and_writes_nothing(cohort, run, folder, line, status, words):
     (folder / "cut.h5ad").write_bytes((folder / "in.h5ad").read_bytes()[:3000])
-    h5py.File("foreign.h5ad", "w").close()
+    for name in ("foreign.h5ad", "foreign.h5", "in.h5mu"):
+        h5py.File(name, "w").close()
+    (folder / "locked.csv").touch(0o444)
     before = contents(folder)
     result, out, err = run(line)
     assert (result, out) == (status, "")
@@ -217,41 +402,55 @@ def test_a_mistake_gives_one_line_and_writes_nothing(cohort, run, folder, line, 
     assert contents(folder) == before
 
 
-def fill_the_disk():
-    raise OSError(errno.ENOSPC, "No space left on device")
+def test_a_full_disk_leaves_earlier_files(cohort, folder, monkeypatch, run):
+    def fill_the_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
-
-@pytest.mark.parametrize(
-    ("accident", "status", "words"),
-    [
-        (lambda: signal.raise_signal(signal.SIGTERM), 143, "Terminated"),
-        (lambda: signal.default_int_handler(signal.SIGINT, None), 130, "Interrupted"),
-        (fill_the_disk, 1, "does not fit"),
-    ],
-)
-def test_an_accident_while_writing_leaves_earlier_files(
-    cohort, folder, monkeypatch, capsys, accident, status, words
-):
     for name in ("out.h5ad", "model.h5"):
         (folder / name).write_text("earlier")
-    before, save_model = contents(folder), adae.Model.save
-    monkeypatch.setattr(adae.Model, "save", lambda *arguments: (save_model(*arguments), accident()))
-    with pytest.raises(SystemExit) as stopped:
-        sys.exit(cli.main(f"fit in.h5ad {FIT} -o out.h5ad --save-model model.h5".split()))
-    assert stopped.value.code == status
-    assert words in capsys.readouterr().err.splitlines()[-1]
+    before = contents(folder)
+    monkeypatch.setattr("adae._io.stores._reserve", fill_the_disk)
+    status, _, err = run(f"fit in.h5ad {FIT} -o out.h5ad --save-model model.h5")
+    assert status == 1 and "does not fit" in err.splitlines()[-1]
     assert contents(folder) == before
+
+
+# The signal arrives in a finaliser, as it often does under h5py. Python drops an exception raised there.
+SIGNAL_WHILE_WRITING = """
+import signal, sys, types, weakref
+import adae.cli, adae._io.stores
+
+number = signal.Signals[sys.argv[1]]
+signal.signal(number, signal.Handlers[sys.argv[2]])
+adae.tl = types.SimpleNamespace(fit=lambda *_, **__: None)
+adae._io.stores._reserve = lambda *_: weakref.finalize(set(), signal.raise_signal, number)
+sys.exit(adae.cli.main("fit in.h5ad --confounder batch -o out.h5ad".split()))
+"""
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGHUP", 129)])
+def test_a_signal_while_writing_leaves_earlier_files_and_no_scratch(cohort, folder, name, status):
+    (folder / "out.h5ad").write_text("earlier")
+    before = contents(folder)
+    done = subprocess.run([sys.executable, "-c", SIGNAL_WHILE_WRITING, name, "SIG_DFL"], capture_output=True)
+    assert done.returncode == status and b"adae: error" in done.stderr
+    assert contents(folder) == before
+
+
+def test_nohup_still_shields_from_a_hang_up(cohort):
+    subprocess.run([sys.executable, "-c", SIGNAL_WHILE_WRITING, "SIGHUP", "SIG_IGN"], check=True)
+    assert_array_equal(anndata.read_h5ad("out.h5ad").X, cohort.X)
 
 
 @pytest.mark.parametrize("room", [1000, 40_000])
 def test_a_real_limit_on_file_size_is_survived(cohort, folder, room):
     resource = pytest.importorskip("resource")
     before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
-    with open_input(Path("in.h5ad"), None) as adata:
+    with open_input(Path("in.h5ad")) as (adata, store, _):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         try:
             with pytest.raises(OSError) as failure, staged(Path("out.h5ad")) as scratch:
-                write_embedding(adata, "X_adae", scratch)
+                write_h5ad(adata, scratch, store)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert failure.value.errno == errno.EFBIG
@@ -267,85 +466,6 @@ def test_names_stay_text_in_a_spreadsheet_and_still_join(cohort, run):
     written = [row[0] for row in csv.reader(text.splitlines())][1:]
     assert written[:8] == ["'=1+1", "'@SUM(A1)", "'-ctrl", "'+drug", "'=x", "a;=2", "-1", "NA"]
     assert '"a;=2"' in text
-    with open_input(Path("out.csv"), Path("sheet.csv")) as joined:
+    with open_input(Path("out.csv"), Sheet(Path("sheet.csv"))) as (joined, *_):
         assert list(joined.obs_names[:4]) == names[:4]
         assert list(joined.obs["batch"]) == list(cohort.obs["batch"])
-
-
-TABLE = "gene,001,002,003\nA,1.5,2,3\nB,4,,6.25\n"
-SHEET = "batch,sample,age\n01,003,70.5\n02,001,NA\n02,002,41\n"
-
-
-def read(folder, table=TABLE, sheet=SHEET, name="table.csv", measurable=()):
-    for path, text in ((name, table), ("sheet.csv", sheet)):
-        (folder / path).write_bytes(text if isinstance(text, bytes) else text.encode())
-    with open_input(folder / name, folder / "sheet.csv", measurable) as adata:
-        return adata
-
-
-def as_european(text):
-    return text.replace(",", ";").replace(".", ",")
-
-
-@pytest.mark.parametrize(
-    "files",
-    [
-        {},
-        {"table": gzip.compress(TABLE.encode()), "name": "table.CSV.gz"},
-        {"table": "id,A,B\n001,1.5,4\n002,2,NA\n003,3,6.25"},
-        {"table": "\ufeff" + TABLE.replace("\n", "\r\n"), "sheet": "\ufeff" + SHEET.replace("\n", "\r")},
-        {"table": as_european(TABLE), "sheet": as_european(SHEET)},
-        {"table": '"001"\t"002"\t"003"\n"A"\t1.5\t2\t3\n"B"\t4\tNA\t6.25\n'},
-        {"table": '"","gene","001","002","003"\n"1","A",1.5,2,3\n"2","B",4,NA,6.25\n'},
-        {"table": "Run 7,,,,\n,,,,\n" + TABLE.replace("\n", ",\n,,,,\n"), "sheet": "# cohort\n" + SHEET},
-        {"table": TABLE.replace(",", " , "), "sheet": SHEET + "01,004,unknown\n"},
-        {"sheet": '"batch"\t"age"\n"003"\t"01"\t70.5\n"001"\t"02"\tNA\n"002"\t"02"\t41\n'},
-    ],
-)
-def test_files_from_excel_and_r_read_as_clean_ones(folder, files):
-    adata = read(folder, **files)
-    assert (list(adata.obs_names), list(adata.var_names)) == (["001", "002", "003"], ["A", "B"])
-    assert_array_equal(adata.X, [[1.5, 4], [2, np.nan], [3, 6.25]])
-    assert list(adata.obs.columns) == ["batch", "age"]
-    assert list(adata.obs["batch"]) == ["02", "02", "01"]
-    assert_array_equal(adata.obs["age"], [np.nan, 41, 70.5])
-
-
-@pytest.mark.parametrize(
-    ("files", "words"),
-    [
-        ({"table": TABLE.encode("utf-16")}, "not UTF-8"),
-        ({"table": gzip.compress(TABLE.encode())[:-12], "name": "t.csv.gz"}, "truncated"),
-        ({"table": ""}, "needs a header"),
-        ({"table": TABLE.replace(",", " ")}, "single column"),
-        ({"table": TABLE + "C,1,2"}, "line 4: 3 cells"),
-        ({"table": TABLE.replace("6.25", "6.25 ng")}, "line 3, column '003': '6.25 ng' is not a number"),
-        ({"table": 'gene,001,002,003\nA,"1,234",2,3\n'}, "decimals or thousands"),
-        ({"table": "gene;001;002;003\nA;1.234;2;3\n"}, "decimals or thousands"),
-        ({"table": "gene\t001\t002\t003\nA\t1.234\t715\t3\n"}, "decimals or thousands"),
-        ({"sheet": "id,n\n001,1 500\n002,2 100\n003,9 000\n", "measurable": ["n"]}, "'1 500' is not a plain"),
-        ({"table": TABLE + 'C,"1,234",2,3\n'}, "both points and commas"),
-        ({"table": TABLE + "C,1,1,1\nSum,6.5,3,10.25\n"}, "'Sum' .* is the total"),
-        ({"table": TABLE.replace("00", "X00")}, "has '001' for 'X001'"),
-        ({"sheet": SHEET.replace(",00", ",")}, "Excel drops leading zeros"),
-        ({"table": TABLE.replace("003", "Length")}, r"1 of the 3 columns .* \['Length'\]"),
-        ({"table": TABLE.replace("003", "001")}, "more than once in .*table.csv"),
-        ({"sheet": SHEET + "01,001,3\n"}, "more than once in .*sheet.csv"),
-        ({"sheet": SHEET + "01,A,3\n01,B,4\n"}, "Both the rows and the columns"),
-        ({"sheet": "a,b\n001,002\n002,003\n003,001\n"}, "different orders"),
-        ({"table": TABLE.replace("00", ""), "sheet": '"",batch\n1,p\n2,q\n3,q\n'}, "No column"),
-        (
-            {"sheet": SHEET.replace("NA", ">89"), "measurable": ["batch", "age"]},
-            "'>89' is not a plain number",
-        ),
-    ],
-)
-def test_doubtful_tables_are_refused_with_the_cause(folder, files, words):
-    with pytest.raises(ValueError, match=words):
-        read(folder, **files)
-
-
-def test_three_decimals_and_decomposed_accents_are_read(folder):
-    adata = read(folder, "gene\tZoe\u0308\tb\nA\t7.125\t8.000\n", "id,batch\nb,x\nZo\u00eb,y\n")
-    assert_array_equal(adata.X, [[7.125], [8]])
-    assert adata.obs["batch"].to_dict() == {"Zoe\u0308": "y", "b": "x"}

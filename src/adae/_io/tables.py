@@ -1,104 +1,109 @@
-"""An expression table with its sample sheet as an AnnData, and a result as a table."""
+"""An expression table with its sample sheet as an AnnData, and new values in that table's shape."""
 
-from __future__ import annotations
-
-import csv
-from itertools import chain, islice
+import re
+from difflib import get_close_matches
+from itertools import chain
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
 from adae._common import logger
-from adae._io.delimited import HEAD_LINES, SEPARATORS, NumberReader, are_row_numbers, is_number, read_lines
-from adae._io.formulas import escape, unescape
-from adae._io.sheet import Sheet
+from adae._io.delimited import read_cells
+from adae._io.formulas import unescape
+from adae._io.numbers import as_numbers, by_spelling, doubt
+from adae._io.sheet import Sheet, bare, is_counter
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-
-
-def table_suffix(path: Path) -> str | None:
-    """The table format that the name gives, gzipped or not."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    return suffix if suffix in TABLE_SUFFIXES else None
-
-
-def read_table(path: Path, sheet_path: Path) -> AnnData:
-    """Samples by genes, whichever way round the table has them."""
-    sheet = Sheet.read(sheet_path)
-    values, axes = _read_matrix(path)
-    axis, obs = sheet.match(axes, path)
-    values, genes = np.ascontiguousarray(values.T if axis else values), axes[1 - axis]
-    others = np.nansum(values[:, :-1], axis=1, dtype=np.float64)
-    if len(genes) > 3 and others.any() and np.allclose(values[:, -1], others, rtol=1e-4):
-        raise ValueError(f"{genes[-1]!r} in {path} is the total of the other genes. Remove it.")
-    logger.info(
-        "Read %d samples and %d features from %s, with samples in %s.",
-        *values.shape,
-        path,
-        ("rows", "columns")[axis],
-    )
-    return AnnData(values, obs, pd.DataFrame(index=genes))
+FEATURE_COUNTS_COLUMNS = ("Chr", "Start", "End", "Strand", "Length")
+#: What HTSeq and STAR call the reads that they gave to no gene.
+UNASSIGNED = re.compile(r"__\w+|N_(unmapped|multimapping|noFeature|ambiguous)")
+EXACT_IN_FLOAT32 = 2**24
+#: Numeric gene IDs match a few of any column's values.
+CHANCE_SHARE = 0.02
 
 
-def _read_matrix(path: Path) -> tuple[np.ndarray, tuple[list[str], list[str]]]:
-    """The values, with the names of their rows and of their columns."""
-    separator, header, lines = read_lines(path)
-    if len(header) < 2:
-        raise ValueError(f"{path} has a single column. Separate the cells with commas, tabs or semicolons.")
-    head = list(islice(lines, HEAD_LINES))
-    is_numbered = are_row_numbers(header[0], [cells[0] for _, cells in head])
-    start = 2 if is_numbered and not any(is_number(cells[1]) for _, cells in head) else 1
-    read, row_names, rows = NumberReader(separator), [], []
-    for number, cells in chain(head, lines):
-        try:
-            with np.errstate(over="ignore"):  # the fit names the genes with infinite values
-                rows.append(read(cells[start:]).astype(np.float32))
-        except ValueError as error:
-            place = next(place for place in range(start, len(cells)) if not is_number(cells[place]))
-            raise ValueError(
-                f"{path}, line {number}, column {header[place]!r}: {cells[place][:40]!r} is not a number. "
-                "The table needs one header, one column of names, and otherwise plain numbers or empty cells."
-            ) from error
-        row_names.append(unescape(cells[start - 1]))
-    if doubt := read.doubt():
-        raise ValueError(
-            f"In {path}, {doubt}. Save it with commas between cells, decimal points and no grouping."
-        )
-    values, column_names = np.stack(rows), np.array([unescape(name) for name in header[start:]], object)
-    is_spacer = (column_names == "") & np.isnan(values).all(axis=0)
-    if is_spacer.any():
-        values, column_names = values[:, ~is_spacer], column_names[~is_spacer]
-    return values, (row_names, list(column_names))
+class Table:
+    """Columns of values and columns of annotation. `adata` is samples by genes, whichever way they lie."""
+
+    def __init__(self, path: Path, sheet: Sheet) -> None:
+        first = next(blocks := read_cells(path))
+        self._header = pd.Index([unescape(heading) for heading in first.columns], dtype=object)
+        self._has_sample_columns, key, named_by, self._is_value = _layout(self._header, first, sheet, path)
+        values, notes, examples = [], [], dict[str, str]()
+        for block in chain([first], blocks):
+            numbers, is_text = as_numbers(cells := block.to_numpy()[:, self._is_value])
+            for row, column in np.argwhere(is_text):
+                raise ValueError(
+                    f"{path}, line {block.index[row]}, column {self._header[self._is_value][column]!r}: "
+                    f"{cells[row, column][:40]!r} is not a number. Correct it or empty the cell."
+                )
+            values.append(numbers if (abs(numbers) > EXACT_IN_FLOAT32).any() else numbers.astype(np.float32))
+            notes.append(block.to_numpy()[:, ~self._is_value])
+            examples |= by_spelling(cells)
+        if unclear := doubt(examples.values(), first.attrs["separator"]):
+            raise ValueError(f"In {path}, {unclear}. Save it as CSV with decimal points and no grouping.")
+        self._values = np.concatenate(values)
+        self._notes = pd.DataFrame(np.vstack(notes), columns=np.flatnonzero(~self._is_value)).map(unescape)
+        self.adata = self._annotated(named_by, sheet, key, path)
+
+    def holding(self, matrix: Any) -> pd.DataFrame:
+        """The table with these values of `adata`'s shape; whole numbers if it held whole counts."""
+        matrix, values = matrix.toarray() if sparse.issparse(matrix) else matrix, self._values.copy()
+        are_counts = not ((values < 0) | (values % 1 > 0)).any()
+        values[self._is_read] = matrix.T if self._has_sample_columns else matrix
+        table = pd.DataFrame(values, columns=np.flatnonzero(self._is_value))
+        table = pd.concat([table.round().astype("Int64") if are_counts else table, self._notes], axis=1)
+        return table.sort_index(axis=1).set_axis(self._header, axis=1)
+
+    def _annotated(self, named_by: int, sheet: Sheet, key: str, path: Path) -> AnnData:
+        names, headings = list(self._notes[named_by]), list(self._header[self._is_value])
+        notes = self._notes.loc[:, (self._notes != "").any()].drop(columns=named_by, errors="ignore")
+        notes = notes.rename(columns=lambda place: self._header[place] or f"column {place + 1}")
+        notes = notes.loc[:, ~notes.columns.duplicated()].set_axis(pd.Index(names))
+        self._is_read = np.array([not (self._has_sample_columns and UNASSIGNED.fullmatch(n)) for n in names])
+        with np.errstate(over="ignore"):  # the fit names the genes with infinite values
+            values = self._values[self._is_read].astype(np.float32, copy=False)
+        if self._has_sample_columns:
+            adata = AnnData(values.T.copy(), sheet.obs(headings, key, path), notes[self._is_read])
+        else:
+            adata = AnnData(values, sheet.obs(names, key, path), pd.DataFrame(index=headings))
+            for name in notes.columns.difference(adata.obs.columns):
+                adata.obs[name] = notes[name].array
+        others = np.nansum(adata.X[:, :-1], axis=1, dtype=np.float64)
+        if adata.n_vars > 3 and others.any() and np.allclose(adata.X[:, -1], others, rtol=1e-4):
+            raise ValueError(f"{adata.var_names[-1]!r} in {path} is the total of the other genes. Remove it.")
+        axis = "columns" if self._has_sample_columns else "rows"
+        logger.info("Read %d samples and %d features from %s, with samples in %s.", *adata.shape, path, axis)
+        if aside := [*notes.columns, *notes.index[~self._is_read]]:
+            logger.warning("Read as annotation, not as values (%d): %s.", len(aside), ", ".join(aside[:12]))
+        return adata
 
 
-def write_table(table: pd.DataFrame, target: Path | TextIO) -> None:
-    """Write the index and the columns: CSV where the name says so, and otherwise TSV."""
-    texts: set[str] = set()
-
-    def as_text(value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        texts.add(value)
-        return escape(value)
-
-    table = table.reset_index().rename(columns=as_text)
-    for name in table.select_dtypes(exclude="number"):
-        table[name] = table[name].astype(object).map(as_text)
-    if escaped := sorted(text for text in texts if escape(text) != text):
-        logger.warning(
-            "%d names, such as %r, are written after an apostrophe, so that no spreadsheet runs them.",
-            len(escaped),
-            escaped[0],
-        )
-    # A spreadsheet set to another separator would split such a text, and could run the rest of it.
-    has_separator = any(separator in text for text in texts for separator in SEPARATORS)
-    table.to_csv(
-        target,
-        sep="," if isinstance(target, Path) and table_suffix(target) == ".csv" else "\t",
-        index=False,
-        na_rep="NA",
-        quoting=csv.QUOTE_NONNUMERIC if has_separator else csv.QUOTE_MINIMAL,
-    )
+def _layout(header: pd.Index, block: pd.DataFrame, sheet: Sheet, path: Path) -> tuple[bool, str, int, Any]:
+    """Whether samples are columns, the sheet's column of them, the column of names, and those of values."""
+    numbers, is_text = as_numbers(head := block.to_numpy())
+    has_numbers = ~np.isnan(numbers).all(axis=0)
+    filled = np.flatnonzero((head != "").any(axis=0) | (header != ""))[:3]
+    places = [place for place in filled if header[place] or not is_counter(list(head[:, place]))][:2]
+    if len(places) < 2:
+        raise ValueError(f"{path} needs a column of names, then values. Separate them by commas or tabs.")
+    axes = [header[places[0] + 1 :], *([*map(unescape, head[:, place])] for place in places)]
+    axis, key = sheet.find(axes, path, CHANCE_SHARE)
+    # R's row numbers have gaps once rows are filtered.
+    is_numbered = not header[places[0]] and has_numbers[places[0]] and is_text[:, places[1]].all()
+    named_by = places[axis - 1] if axis else places[int(is_numbered)]
+    is_numeric = (has_numbers | ~is_text.any(axis=0)) & (header != "") & (np.arange(len(header)) > named_by)
+    if axis:
+        is_gene = [not (name in sheet.cells or UNASSIGNED.fullmatch(name)) for name in header]
+        return False, key, named_by, is_numeric & is_gene
+    is_sample = pd.notna(np.array(sheet.listed(header, key), object))
+    if is_sample[named_by]:
+        raise ValueError(f"{path} starts with a sample. Put a column of gene names before it.")
+    # A column named like the samples is one that the sheet has left out, and the sheet will refuse it.
+    shapes = {re.sub(r"\d+", "0", bare(name)) for name in [*header[is_sample], *sheet.cells[key]]}
+    for place in np.flatnonzero(is_numeric & ~is_sample & ~header.isin(FEATURE_COUNTS_COLUMNS)):
+        is_sample[place] = bool(get_close_matches(re.sub(r"\d+", "0", bare(header[place])), shapes, 1, 0.7))
+    return True, key, named_by, is_sample
