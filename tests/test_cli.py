@@ -165,6 +165,23 @@ def test_fit_gives_the_librarys_result_and_keeps_the_rest(cohort, run, layout, s
     assert adae.Model.from_anndata(result).confounders == ["batch"]
 
 
+def test_a_tables_annotation_is_written_to_var(cohort, run):
+    cohort.to_df().T.assign(**{"m/z": "301.10", "symbol": list("ABCDEFGHIJ")}).to_csv("genes.csv")
+    assert run(f"fit genes.csv --samples sheet.csv {FIT} -o out.h5ad")[0] == 0
+    assert anndata.read_h5ad("out.h5ad").var.loc["g1"].to_dict() == {"m_z": "301.10", "symbol": "B"}
+
+
+@pytest.mark.filterwarnings("ignore::anndata.OldFormatWarning")
+def test_the_layout_before_anndata_0_8_keeps_its_raw(cohort, run):
+    cohort.raw = cohort.copy()
+    cohort.write_h5ad("in.h5ad")
+    with h5py.File("in.h5ad", "a") as file:
+        for place in ("/", "X", "raw", "raw/X"):
+            file[place].attrs.clear()
+    assert run(f"fit in.h5ad {FIT} -o out.h5ad")[0] == 0
+    assert_array_equal(anndata.read_h5ad("out.h5ad").raw.X, cohort.X)
+
+
 def test_nullable_strings_are_written_back(cohort, run):
     cohort.obs["barcode"] = pd.array(cohort.obs_names, dtype="string")
     with anndata.settings.override(allow_write_nullable_strings=True):

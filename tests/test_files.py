@@ -18,20 +18,15 @@ TABLE = "gene,001,002,003\nA,1.5,2,3\nB,4,,6.25\n"
 SHEET = "batch,sample,age\n01,003,70.5\n02,001,NA\n02,002,41\n"
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path
-
-
-def opened(folder, table=TABLE, sheet=SHEET, name="table.csv", sheet_name="sheet.csv", **roles):
+def opened(tmp_path, table=TABLE, sheet=SHEET, name="table.csv", sheet_name="sheet.csv", **roles):
     for path, text in ((name, table), (sheet_name, sheet)):
-        (folder / path).write_bytes(text if isinstance(text, bytes) else text.encode())
-    with open_input(folder / name, Sheet(folder / sheet_name, **roles)) as source:
+        (tmp_path / path).write_bytes(text if isinstance(text, bytes) else text.encode())
+    with open_input(tmp_path / name, Sheet(tmp_path / sheet_name, **roles)) as source:
         return source
 
 
-def read(folder, *files, **options):
-    return opened(folder, *files, **options).adata
+def read(tmp_path, *files, **options):
+    return opened(tmp_path, *files, **options).adata
 
 
 def workbook(*rows):
@@ -69,6 +64,7 @@ def as_european(text):
         {"table": "Run 7,,,,\n,,,,\n" + TABLE.replace("\n", ",\n,,,,\n"), "sheet": "# cohort\n" + SHEET},
         {"table": TABLE.replace(",", " , "), "sheet": SHEET + "01,004,unknown\n"},
         {"table": FEATURE_COUNTS},
+        {"table": "001,002,003,gene\n1.5,2,3,A\n4,,6.25,B\n"},
         {"table": SERIES_MATRIX},
         {"table": "gene_id\tgene_name\t001\t002\t003\nA\tTP53\t1.5\t2\t3\nB\tNA\t4\t\t6.25\n"},
         {"table": TABLE + "__no_feature,900,900,900\nN_unmapped,7,7,7\n"},
@@ -88,8 +84,8 @@ def as_european(text):
         {"sheet": '"batch"\t"age"\n"003"\t"01"\t70.5\n"001"\t"02"\tNA\n"002"\t"02"\t41\n'},
     ],
 )
-def test_the_fields_files_read_as_clean_ones(folder, files):
-    adata = read(folder, **files)
+def test_the_fields_files_read_as_clean_ones(tmp_path, files):
+    adata = read(tmp_path, **files)
     assert (list(adata.obs_names), list(adata.var_names)) == (["001", "002", "003"], ["A", "B"])
     assert_array_equal(adata.X, [[1.5, 4], [2, np.nan], [3, 6.25]])
     assert list(adata.obs.columns) == ["batch", "age"]
@@ -131,19 +127,19 @@ def test_the_fields_files_read_as_clean_ones(folder, files):
         ),
     ],
 )
-def test_doubtful_tables_are_refused_with_the_cause(folder, files, words):
+def test_doubtful_tables_are_refused_with_the_cause(tmp_path, files, words):
     with pytest.raises(ValueError, match=words):
-        read(folder, **files)
+        read(tmp_path, **files)
 
 
-def test_three_decimals_and_decomposed_accents_are_read(folder):
-    adata = read(folder, "gene\tZoe\u0308\tb\nA\t7.125\t8.000\n", "id,batch\nb,x\nZo\u00eb,y\n")
+def test_three_decimals_and_decomposed_accents_are_read(tmp_path):
+    adata = read(tmp_path, "gene\tZoe\u0308\tb\nA\t7.125\t8.000\n", "id,batch\nb,x\nZo\u00eb,y\n")
     assert_array_equal(adata.X, [[7.125], [8]])
     assert adata.obs["batch"].to_dict() == {"Zoe\u0308": "y", "b": "x"}
 
 
-def test_annotation_is_kept_and_named(folder, caplog):
-    var = read(folder, FEATURE_COUNTS).var
+def test_annotation_is_kept_and_named(tmp_path, caplog):
+    var = read(tmp_path, FEATURE_COUNTS).var
     assert var.loc["B"].to_dict() == {
         "Chr": "X;X",
         "Start": "1;5",
@@ -152,40 +148,40 @@ def test_annotation_is_kept_and_named(folder, caplog):
         "Length": "9",
     }
     assert "Chr, Start, End, Strand, Length" in caplog.text
-    adata = read(folder, "id,tissue,A\n001,lung,1\n002,gut,2\n")
+    adata = read(tmp_path, "id,tissue,A\n001,lung,1\n002,gut,2\n")
     assert (list(adata.obs["tissue"]), list(adata.var_names)) == (["lung", "gut"], ["A"])
 
 
 @pytest.mark.parametrize("codes", [("1.1", "1.10", "1.2"), ("1E2", "10E1", "2E2")])
-def test_batches_that_look_like_one_number_stay_apart(folder, codes):
+def test_batches_that_look_like_one_number_stay_apart(tmp_path, codes):
     sheet = "id,batch\n001,{}\n002,{}\n003,{}\n".format(*codes)
-    assert tuple(read(folder, sheet=sheet, guessed=["batch"]).obs["batch"]) == codes
+    assert tuple(read(tmp_path, sheet=sheet, guessed=["batch"]).obs["batch"]) == codes
 
 
-def test_a_measurement_may_spell_a_number_in_two_ways(folder):
+def test_a_measurement_may_spell_a_number_in_two_ways(tmp_path):
     doses = ["0.50", *(f"{i}.5" for i in range(19))]
     sheet = "id,dose\n" + "".join(f"s{i},{dose}\n" for i, dose in enumerate(doses))
     table = "id,A\n" + "".join(f"s{i},1\n" for i in range(20))
-    assert_array_equal(read(folder, table, sheet, guessed=["dose"]).obs["dose"], np.array(doses, float))
+    assert_array_equal(read(tmp_path, table, sheet, guessed=["dose"]).obs["dose"], np.array(doses, float))
 
 
 @pytest.mark.parametrize(("last", "quoting"), [("repeat", csv.QUOTE_MINIMAL), ("", csv.QUOTE_NONNUMERIC)])
-def test_a_sheet_from_r_whose_rows_end_in_an_empty_cell(folder, last, quoting):
+def test_a_sheet_from_r_whose_rows_end_in_an_empty_cell(tmp_path, last, quoting):
     sheet = pd.DataFrame(
         {"batch": list("ab") * 25, "note": [""] * 49 + [last]}, [f"{i:03}" for i in range(50)]
     )
-    adata = read(folder, sheet=sheet.to_csv(sep="\t", index_label=False, quoting=quoting))
+    adata = read(tmp_path, sheet=sheet.to_csv(sep="\t", index_label=False, quoting=quoting))
     assert list(adata.obs["batch"]) == ["b", "a", "b"]
 
 
-def test_a_table_of_many_blocks(folder, monkeypatch):
+def test_a_table_of_many_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr("adae._io.delimited.BLOCK_CELLS", 1)
     table = "gene,001,002,003\n" + "".join(f"g{i},{i},1,2\n" for i in range(70)) + 70 * "\n"
-    assert_array_equal(read(folder, table).X[0], np.arange(70))
+    assert_array_equal(read(tmp_path, table).X[0], np.arange(70))
     with pytest.raises(ValueError, match="line 142, column '002'"):
-        read(folder, table + "last,1,x,3\n")
+        read(tmp_path, table + "last,1,x,3\n")
     with pytest.raises(ValueError, match="decimals or thousands"):
-        read(folder, table + 'last,1,"1,234",3\n')
+        read(tmp_path, table + 'last,1,"1,234",3\n')
 
 
 @pytest.mark.parametrize("layout", [np.asarray, sparse.csr_matrix])
@@ -196,30 +192,30 @@ def test_a_table_of_many_blocks(folder, monkeypatch):
         ("id,A,note,B\n002,0.5,x,4\n001,8,y,0\n", "id,A,note,B\n002,0.65,x,5.2\n001,10.4,y,0.0\n"),
     ],
 )
-def test_new_values_come_back_in_the_tables_shape(folder, table, expected, layout):
-    adata, _, table = opened(folder, table)
-    write_table(table.holding(layout(adata.X.astype(float) * 1.3)), folder / "out.csv")
-    assert (folder / "out.csv").read_text() == expected
+def test_new_values_come_back_in_the_tables_shape(tmp_path, table, expected, layout):
+    adata, _, table = opened(tmp_path, table)
+    write_table(table.holding(layout(adata.X.astype(float) * 1.3)), tmp_path / "out.csv")
+    assert (tmp_path / "out.csv").read_text() == expected
 
 
 @pytest.mark.parametrize("name", [".", "run_matrix.mtx.gz", "cells.h5"])
-def test_10x_data_are_joined_to_the_sheet_by_barcode(folder, name):
+def test_10x_data_are_joined_to_the_sheet_by_barcode(tmp_path, name):
     counts = sparse.csc_matrix([[1, 0, 3], [0, 5, 6]])
     barcodes, features = ["AC-1", "GT-1", "AC-2"], {"id": ["E1", "E2"], "name": ["A", "B"]}
     features |= {"feature_type": ["Gene Expression"] * 2, "genome": ["hg38"] * 2}
-    with gzip.open(folder / "run_matrix.mtx.gz", "wb") as file:
+    with gzip.open(tmp_path / "run_matrix.mtx.gz", "wb") as file:
         mmwrite(file, counts)
     for part, lines in (("barcodes", pd.Series(barcodes)), ("features", pd.DataFrame(features).iloc[:, :3])):
-        lines.to_csv(folder / f"run_{part}.tsv.gz", sep="\t", header=False, index=False)
-    with h5py.File(folder / "cells.h5", "w") as file:
+        lines.to_csv(tmp_path / f"run_{part}.tsv.gz", sep="\t", header=False, index=False)
+    with h5py.File(tmp_path / "cells.h5", "w") as file:
         for part in ("data", "indices", "indptr", "shape"):
             file[f"matrix/{part}"] = np.array(getattr(counts, part), np.int32)
         file["matrix/barcodes"] = np.array(barcodes, "S")
         for part, values in features.items():
             file[f"matrix/features/{part}"] = np.array(values, "S")
-    (folder / "sheet.csv").write_text("barcode,donor\nAC-2,q\nAC-1,p\n")
-    with open_input(folder / name, Sheet(folder / "sheet.csv")) as (adata, *_):
+    (tmp_path / "sheet.csv").write_text("barcode,donor\nAC-2,q\nAC-1,p\n")
+    with open_input(tmp_path / name, Sheet(tmp_path / "sheet.csv")) as (adata, *_):
         assert adata.obs["donor"].to_dict() == {"AC-1": "p", "AC-2": "q"}
         assert adata.to_df().to_dict("list") == {"A": [1, 3], "B": [0, 6]}
-    with open_input(folder / name) as (adata, *_):
+    with open_input(tmp_path / name) as (adata, *_):
         assert list(adata.obs_names) == barcodes

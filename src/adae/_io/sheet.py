@@ -37,7 +37,8 @@ class Sheet:
 
     def find(self, axes: Sequence[Sequence[str]], source: Path, chance: float = 0) -> tuple[int, str]:
         """Which of these lists of names holds the samples, and which column of the sheet has them."""
-        known, shares = {key: _clues(cells) for key, cells in self.cells.items()}, {}
+        known = {key: _clues(cells) for key, cells in self.cells.items()}
+        shares: dict[tuple[int, str], float] = {}
         for axis, names in enumerate(axes):
             clues = _clues(reading for name in names for reading in _readings(name))
             shares |= {(axis, key): len(clues & known[key]) / max(2 * len(names), 1) for key in known}
@@ -45,7 +46,7 @@ class Sheet:
             raise ValueError(
                 f"No column of {self.path} holds the sample names of {source}, which has names like "
                 f"{' and '.join(str(list(names[:3])) for names in axes)}. The sheet starts with "
-                f"{self.cells.to_numpy()[0, :4].tolist()}."
+                f"{self.cells.to_numpy()[0, :4].tolist()}. Of a workbook, only the first sheet is read."
             )
         (axis, key), *others = (pair for pair, share in shares.items() if share == best)
         for other_axis, other in others:
@@ -89,7 +90,7 @@ class Sheet:
         if is_text.any() or any(map(CODE.fullmatch, levels)) or doubt(levels, self._separator):
             if name in self._guessed:
                 _refuse_spoilt_measurement(name, levels, len(cells))
-            return pd.Categorical(cells, levels)
+            return pd.Categorical([None if cell in MISSING else cell for cell in cells])
         spelt = [None if cell in MISSING else re.sub(r"\.0*$", "", cell.replace(",", ".")) for cell in cells]
         if pd.Series(values).nunique() < len(set(spelt) - {None}) <= max(FEW_LEVELS, len(cells) / 3):
             logger.warning("%r is read as names, because it spells a number in two ways.", name)

@@ -61,7 +61,8 @@ class Table:
     def _annotated(self, named_by: int, sheet: Sheet, key: str, path: Path) -> AnnData:
         names, headings = list(self._notes[named_by]), list(self._header[self._is_value])
         notes = self._notes.loc[:, (self._notes != "").any()].drop(columns=named_by, errors="ignore")
-        notes = notes.rename(columns=lambda place: self._header[place] or f"column {place + 1}")
+        # HDF5 keys cannot hold the slash of a heading such as m/z.
+        notes.columns = [self._header[place].replace("/", "_") or f"column {place + 1}" for place in notes]
         notes = notes.loc[:, ~notes.columns.duplicated()].set_axis(pd.Index(names))
         self._is_read = np.array([not (self._has_sample_columns and UNASSIGNED.fullmatch(n)) for n in names])
         with np.errstate(over="ignore"):  # the fit names the genes with infinite values
@@ -100,7 +101,7 @@ def _layout(header: pd.Index, block: pd.DataFrame, sheet: Sheet, path: Path) -> 
         is_gene = [not (name in sheet.cells or UNASSIGNED.fullmatch(name)) for name in header]
         return False, key, named_by, is_numeric & is_gene
     is_sample = pd.notna(np.array(sheet.listed(header, key), object))
-    if is_sample[named_by]:
+    if is_sample[named_by] and is_sample[named_by := is_text.all(axis=0).argmax()]:
         raise ValueError(f"{path} starts with a sample. Put a column of gene names before it.")
     # A column named like the samples is one that the sheet has left out, and the sheet will refuse it.
     shapes = {re.sub(r"\d+", "0", bare(name)) for name in [*header[is_sample], *sheet.cells[key]]}
