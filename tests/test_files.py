@@ -30,7 +30,8 @@ def read(tmp_path, *files, **options):
 
 
 def workbook(*rows):
-    pd.DataFrame(rows).to_excel(file := io.BytesIO(), header=False, index=False, startrow=1, startcol=1)
+    table = pd.DataFrame([dict(enumerate(row)) for row in rows])
+    table.to_excel(file := io.BytesIO(), header=False, index=False, startrow=1, startcol=1)
     return file.getvalue()
 
 

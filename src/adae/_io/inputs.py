@@ -47,15 +47,16 @@ def open_input(path: Path, sheet: Sheet | None = None) -> Iterator[Input]:
 def _read_10x(path: Path, sheet: Sheet | None) -> AnnData:
     import scanpy
 
+    readers = getattr(scanpy, "io", scanpy)  # newer releases have moved them
     matrix, *others = sorted(path.glob("*matrix.mtx*")) or [path]
     if others:
         raise ValueError(f"{path} holds several matrices. Name one, as in {matrix}.")
     try:
         if has_format(matrix, ".h5"):
-            adata = scanpy.read_10x_h5(matrix)
+            adata = readers.read_10x_h5(matrix)
             adata.var_names_make_unique()
         else:
-            adata = scanpy.read_10x_mtx(matrix.parent, prefix=matrix.name.partition("matrix.mtx")[0])
+            adata = readers.read_10x_mtx(matrix.parent, prefix=matrix.name.partition("matrix.mtx")[0])
     except Exception as error:  # scanpy raises a bare Exception for a file that lacks a part
         raise ValueError(f"{path} cannot be read as Cell Ranger's output ({error}).") from error
     if sheet is None:

@@ -72,7 +72,7 @@ def write_h5ad(adata: AnnData, path: Path, store: Any = None) -> None:
         if store is not None:
             _copy_attributes(store, file)
             file.visititems(partial(_copy_attributes_if_alike, store))
-    path.write_bytes(image.getbuffer())
+    path.write_bytes(image.getvalue())
     if not on_disk:
         return
     is_hdf5 = isinstance(store, h5py.File)
