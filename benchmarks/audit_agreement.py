@@ -38,7 +38,19 @@ def embedded(path: Path) -> AnnData:
 
 def exact_neighbours(points: np.ndarray, k: int) -> NeighborsResults:
     distances, indices = NearestNeighbors(n_neighbors=k).fit(points).kneighbors(points)
+    # Rounding leaves a row a little away from itself, which UMAP's graph takes for its nearest neighbour.
+    distances[:, 0] = 0
     return NeighborsResults(indices, distances)
+
+
+def peer_scores(adata: AnnData) -> pd.DataFrame:
+    """The scores of scib-metrics, under the audit's names."""
+    peer = Benchmarker(
+        adata, "batch", "label", KEYS, pre_integrated_embedding_obsm_key="X_pca", progress_bar=False
+    )
+    peer.prepare(exact_neighbours)
+    peer.benchmark()
+    return peer.get_results().loc[KEYS].astype(float).rename(columns=lambda c: c.lower().replace(" ", "_"))
 
 
 def compare(adata: AnnData) -> pd.DataFrame:
@@ -46,14 +58,9 @@ def compare(adata: AnnData) -> pd.DataFrame:
     start = time.perf_counter()
     ours = adae.tl.audit(adata, "batch", label="label", use_rep=KEYS)
     middle = time.perf_counter()
-    peer = Benchmarker(
-        adata, "batch", "label", KEYS, pre_integrated_embedding_obsm_key="X_pca", progress_bar=False
-    )
-    peer.prepare(exact_neighbours)
-    peer.benchmark()
+    theirs = peer_scores(adata)
     end = time.perf_counter()
     jax.clear_caches()
-    theirs = peer.get_results().loc[KEYS].astype(float).rename(columns=lambda c: c.lower().replace(" ", "_"))
     return (ours[theirs.columns] - theirs).assign(audit_seconds=middle - start, scib_seconds=end - middle)
 
 

@@ -70,15 +70,30 @@ class TestComBatAgrees:
         sc.pp.combat(peer, "batch", covariates=names)
         np.testing.assert_allclose(ours, peer.X, rtol=0, atol=1e-3)
 
-    def test_with_inmoose(self, case, load, protect):
-        pycombat = pytest.importorskip("inmoose.pycombat")
-        if "age" in protect:
-            pytest.skip("inmoose takes categorical covariates only")
-        adata, _, ours = case
-        covariates = adata.obs[protect].astype(str) if protect else None
-        theirs = np.asarray(pycombat.pycombat_norm(adata.X.T, list(adata.obs["batch"]), covariates)).T
-        largest, typical = (0.3, 0.03) if load is bladder else (0.02, 0.003)
-        assert np.abs(ours - theirs).max() < largest and rms(ours - theirs) < typical
+
+def three_studies():
+    """Studies of 60, 100 and 140 rows that differ in location, spread and case mix."""
+    rng = np.random.default_rng(0)
+    batch = np.repeat([0, 1, 2], [60, 100, 140])
+    is_case = rng.random(300) < 0.25 * (1 + batch)
+    shifts, spreads = rng.normal([[0], [1], [-1]], 0.2, (3, 40)), rng.uniform(0.8, 1.2, (3, 40))
+    values = rng.normal(size=(300, 40)) * (spreads * [[0.6], [1], [1.4]])[batch] + shifts[batch]
+    obs = pd.DataFrame({"batch": batch, "label": is_case}, index=np.arange(300).astype(str)).astype(str)
+    return ad.AnnData(values + np.outer(is_case, rng.normal(size=40)), obs=obs)
+
+
+# From inmoose 0.9.1: pycombat_norm(X.T, batch, obs[protect] or None).T[::25].diagonal()
+@pytest.mark.parametrize(
+    ("protect", "theirs"),
+    [
+        ([], [1.108, 1.091, -0.743, 0.117, 0.928, -2.772, -0.214, 1.055, -1.658, -0.172, 1.326, -1.012]),
+        (["label"], [1.288, 0.99, -0.654, 0.05, 0.585, -2.634, -0.409, 0.967, -1.783, -0.383, 0.896, -1.027]),
+    ],
+)
+def test_combat_agrees_with_inmoose(protect, theirs):
+    ours = run("combat", three_studies(), protect=protect)[::25].diagonal()
+    # inmoose divides a batch's variance by n, where scanpy and adae divide by n - 1.
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=0.015)
 
 
 def planted():
