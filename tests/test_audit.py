@@ -3,8 +3,10 @@ import pandas as pd
 import pytest
 from anndata import AnnData
 from scipy import sparse
+from sklearn.decomposition import PCA
 
 import adae
+from adae._metrics import neighbours, structure
 
 
 def study(n=300, labels=None):
@@ -72,8 +74,121 @@ def test_several_confounders_with_missing_values():
     assert (row["verdict"], row["n_scored"]) == ("under-corrected", 115)
 
 
-def test_twenty_rows():
-    assert list(adae.tl.audit(study(20), "batch", label="label")["verdict"]) == ["fine", "under-corrected"]
+def test_twenty_rows_can_show_a_fault_but_not_its_absence():
+    table = adae.tl.audit(study(20), "batch", label="label")
+    assert list(table["verdict"]) == ["inconclusive", "under-corrected"]
+    assert "rows are too few" in table.loc["X_clean", "reason"]
+
+
+@pytest.mark.parametrize("by_label", [False, True])
+def test_an_embedding_without_its_data_is_never_fine(by_label):
+    adata = study()
+    adata.obsm["X_noise"], adata.X = np.random.default_rng(1).normal(size=(300, 8)), None
+    table = adae.tl.audit(adata, "batch", label="label", by_label=by_label)
+    assert set(table.drop("X_shifted")["verdict"]) == {"inconclusive"}
+    assert table.drop("X_shifted")["reason"].str.contains("reference=").all()
+    assert (table.loc[["X_shifted"], "verdict"] == "under-corrected").all()
+
+
+@pytest.mark.parametrize("n_samples", [1, 8, 30])
+def test_a_batch_effect_is_not_hidden_by_naming_its_samples(n_samples):
+    adata = study(1500)
+    drawn = np.random.default_rng(0).integers(n_samples, size=1500).astype(str)
+    adata.obs["sample"] = adata.obs["batch"] + "/" + drawn
+    table = adae.tl.audit(adata, "sample", label="label", max_rows=400)
+    assert list(table["verdict"]) == ["fine", "under-corrected"]
+    assert table.loc["X_shifted", "leakage_within_label"] > 0.9
+
+
+def uneven_cohort(label):
+    """Two studies with another mix of `label`, which is one source of variation among many."""
+    rng, batch = np.random.default_rng(0), np.arange(400) // 200
+    truth = rng.normal(size=(400, 30)) + 3 * np.outer(label / label.std() / 2, np.eye(30)[0])
+    values = truth + 3 * rng.normal(size=(2, 30))[batch]
+    centred = values - pd.DataFrame(values).groupby(batch).transform("mean").to_numpy()
+    obs = pd.DataFrame({"batch": batch.astype(str)}, index=np.arange(400).astype(str))
+    return AnnData(
+        values, obs=obs, obsm={"truth": truth, "raw": values, "centred": centred, "cut": truth[:, 1:]}
+    )
+
+
+def test_a_lost_diagnosis_is_over_correction():
+    is_case = np.arange(400) % 10 < np.repeat([1, 9], 200)
+    adata = uneven_cohort(is_case)
+    adata.obs["label"] = np.where(is_case, "case", "control")
+    table = adae.tl.audit(adata, "batch", label="label", use_rep=["truth", "raw", "centred", "cut"])
+    assert list(table["verdict"]) == ["fine", "under-corrected", "over-corrected", "over-corrected"]
+    assert "'case' lost" in table.loc["centred", "reason"]
+
+
+def test_a_continuous_label_is_judged_by_its_quartiles():
+    age = np.random.default_rng(1).normal(50, 10, 400) + np.repeat([0, 15], 200)
+    adata = uneven_cohort(age)
+    adata.obs["age"] = np.where(np.arange(400) < 4, np.nan, age)
+    table = adae.tl.audit(adata, "batch", label="age", use_rep=["truth", "raw", "cut"])
+    assert list(table["verdict"]) == ["fine", "under-corrected", "over-corrected"]
+    quartiles = adae.tl.audit(adata, "batch", label="age", use_rep="cut", by_label=True).loc["cut"]
+    assert list(quartiles["n_rows"]) == [99] * 4 and quartiles.index[-1].endswith(f"to {age.max():.4g}")
+
+
+def test_one_lost_type_of_the_pancreas_is_found_and_named():
+    adata = adae.datasets.pancreas()
+    adata = adata[adata.obs["batch"].str.startswith("human")].copy()
+    logged = np.log1p(adata.X.toarray() / np.asarray(adata.X.sum(axis=1)) * 1e4)
+    points = adata.obsm["X_pca"] = PCA(30, random_state=0).fit_transform(logged)
+    host, lost = (adata.obs["label"].to_numpy() == name for name in ("beta", "quiescent_stellate"))
+    adata.obsm["merged"] = points + np.outer(lost, points[host].mean(axis=0) - points[lost].mean(axis=0))
+    row = adae.tl.audit(adata, "batch", label="label", use_rep="merged").iloc[0]
+    assert row["verdict"] == "over-corrected" and row["reason"].startswith("'quiescent_stellate' lost")
+    assert row["reason"].count("lost") == 1 and row["label_kept"] > 0.9
+
+
+@pytest.mark.parametrize("is_seen", [False, True])
+def test_a_loss_is_relative_to_a_weak_start(is_seen):
+    adata = study(1200)
+    is_weak = (adata.obs["label"] == "2").to_numpy()
+    merged = adata.obsm["X_clean"] + 8 * np.outer(is_weak, np.eye(8)[1] - np.eye(8)[2])
+    adata.obs.loc[is_weak & (np.arange(1200) % 24 > 6), "label"] = "1"
+    is_weak = (adata.obs["label"] == "2").to_numpy()
+    adata.obsm["X_pca"], adata.obsm["X_adae"] = merged + 2 * np.outer(is_weak, np.eye(8)[2]), merged
+    adata.uns["adae"] = {"supervised_by": ["label"] * is_seen}
+    row = adae.tl.audit(adata, "batch", label="label", use_rep="X_adae", by_label=True).loc["X_adae", "2"]
+    assert row["separation_before"] < 0.4 and row["verdict"] == "over-corrected"
+    relative = 1 - row["separation"] / row["separation_before"]
+    assert row["label_loss"] == pytest.approx(relative, nan_ok=True) and np.isnan(relative) == is_seen
+
+
+def test_by_label_tells_which_label_leaks():
+    adata = study(900)
+    is_apart = (adata.obs["label"] == "1") & (adata.obs["batch"] == "0")
+    adata.obsm["X_shifted"] = adata.obsm["X_clean"] + 6 * np.outer(is_apart, np.eye(8)[7])
+    table = adae.tl.audit(adata, "batch", label="label", by_label=True)
+    assert table.index.names == ["embedding", "label"] and len(table) == 6
+    assert table["verdict"][table["verdict"] != "fine"].to_dict() == {("X_shifted", "1"): "under-corrected"}
+    assert table.loc[("X_shifted", "1"), "leakage"] > 0.9
+    assert (table[["n_rows", "n_batches", "label_loss"]] == [300, 2, 0]).all(axis=None)
+
+
+def test_a_column_keeps_the_kind_that_it_had_in_the_fit():
+    adata = adae.datasets.simulate("bulk", n_obs=80, n_vars=60)
+    adata.obs["run_order"] = np.arange(1, 81)
+    adae.tl.fit(adata, "run_order", continuous="run_order", n_steps=5, progress=False)
+    table = adae.tl.audit(adata, "run_order")
+    assert table["leakage"].notna().all()
+    pd.testing.assert_frame_equal(table, adae.tl.audit(adata, "run_order", continuous="run_order"))
+    with pytest.raises(ValueError, match="a level per row"):
+        adae.tl.audit(adata, "run_order", categorical="run_order")
+
+
+def test_the_searches_do_not_grow_with_the_levels(monkeypatch):
+    searches, rankings = [], []
+    search, rank = neighbours.NearestNeighbors, structure.rankdata
+    monkeypatch.setattr(neighbours, "NearestNeighbors", lambda **k: searches.append(1) or search(**k))
+    monkeypatch.setattr(structure, "rankdata", lambda *a, **k: rankings.append(1) or rank(*a, **k))
+    adata = study(1800)
+    adata.obs["batch"] = (np.arange(1800) // 6).astype(str)
+    assert adae.tl.audit(adata, "batch", label="label", use_rep="X_clean")["verdict"].item() == "fine"
+    assert 0 < len(searches) < 10 and len(rankings) == structure.MAX_GROUPS < 300
 
 
 def test_a_thousand_batches_of_sparse_counts_are_sampled():
@@ -88,10 +203,10 @@ def test_a_thousand_batches_of_sparse_counts_are_sampled():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"use_rep": "X_claen"}, "X_clean"), ({"use_rep": "X_nan"}, "NaN"), ({"label": "age"}, "continuous")],
+    [({"use_rep": "X_claen"}, "X_clean"), ({"use_rep": "X_nan"}, "NaN"), ({"by_label": True}, "label=")],
 )
 def test_bad_input_is_named(options, message):
     adata = study(20)
-    adata.obsm["X_nan"], adata.obs["age"] = np.full((20, 3), np.nan), np.linspace(0, 1, 20)
+    adata.obsm["X_nan"] = np.full((20, 3), np.nan)
     with pytest.raises(ValueError, match=message):
         adae.tl.audit(adata, "batch", **options)

@@ -1,4 +1,5 @@
 from io import BytesIO
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -6,11 +7,12 @@ import pandas as pd
 import pytest
 from matplotlib import rcParams
 from matplotlib.colors import to_hex
+from sklearn.decomposition import PCA
 
 import adae
 from adae._data.columns import Column
-from adae.pl import _compare
-from adae.pl._sample import draw_rows
+from adae.pl import _compare, _training
+from adae.pl._compare import draw_rows
 
 AWKWARD = ["$\\nonsense$", "_first"]
 
@@ -19,7 +21,7 @@ AWKWARD = ["$\\nonsense$", "_first"]
 def fitted():
     adata = adae.datasets.simulate("bulk", n_obs=200, n_vars=60, n_batches=2)
     adata.obs["batch"] = adata.obs["batch"].cat.rename_categories(AWKWARD)
-    adae.tl.fit(adata, "batch", n_steps=20, n_latent=5, progress=False)
+    adae.tl.fit(adata, "batch", n_steps=20, progress=False)
     return adata
 
 
@@ -33,7 +35,7 @@ def no_windows():
 @pytest.fixture
 def adata(fitted, monkeypatch):
     """With the first two dimensions as the layout, so that each point can be traced to its row."""
-    monkeypatch.setattr(_compare, "_umap", lambda points, rng: points[:, :2])
+    monkeypatch.setattr(_compare, "_pca", lambda points: points[:, :2])
     return fitted.copy()
 
 
@@ -47,10 +49,22 @@ def row_names(ax):
     return [text.get_text() for text in ax.get_yticklabels()]
 
 
-def test_compare_draws_umaps_and_changes_nothing(fitted):
+@pytest.mark.parametrize("n_dimensions", [1, 6])
+def test_a_few_hundred_rows_are_drawn_by_their_principal_components(fitted, n_dimensions):
+    adata = fitted.copy()
+    points = adata.obsm["other"] = adata.X[:, :n_dimensions]
+    before, after = adae.pl.compare(adata, "batch", key="other", show=False).axes
+    expected = PCA().fit_transform(np.hstack([points, np.zeros((200, 1))]))[:, :2]
+    drawn = np.asarray(after.collections[0].get_offsets())
+    np.testing.assert_allclose(np.sort(abs(drawn), axis=0), np.sort(abs(expected), axis=0), atol=1e-3)
+    assert "PCA" in before.get_xlabel()
+
+
+def test_compare_draws_umaps_and_changes_nothing(fitted, monkeypatch):
+    monkeypatch.setattr(_compare, "MIN_UMAP_ROWS", 200)
     settings, state, slots = dict(rcParams), np.random.get_state()[1].copy(), repr(fitted)  # noqa: NPY002
     before, after = adae.pl.compare(fitted, show=False).axes
-    assert legend_texts(after) == AWKWARD
+    assert legend_texts(after) == AWKWARD and before.get_xlabel() == "UMAP"
 
     def batch_gap(ax):
         points, colours = ax.collections[0].get_offsets(), ax.collections[0].get_facecolors()
@@ -115,12 +129,24 @@ def test_axes_are_used_or_divided(adata, monkeypatch):
     assert shown == [True] and len(figure.axes) == 4 and len(plt.get_fignums()) == 1
 
 
-def test_training_draws_the_stored_losses(adata):
+def drawn_history(history, adata, monkeypatch):
+    monkeypatch.setattr(_training, "read_model", lambda *_: SimpleNamespace(history=history))
     (ax,) = adae.pl.training(adata, show=False).axes
-    losses = adae.Model.from_anndata(adata).history["joint"]
-    assert legend_texts(ax) == sorted(losses)
-    for line, values in zip(ax.lines, losses.values(), strict=True):
-        assert np.array_equal(line.get_ydata(), values) and line.get_xdata()[-1] == 20
+    return ax
+
+
+def test_training_draws_the_stored_losses(adata, monkeypatch):
+    ax = drawn_history({"joint": {"early": np.arange(4.0), "late": np.ones(2)}}, adata, monkeypatch)
+    assert legend_texts(ax) == ["early", "late"]
+    assert [line.get_xydata().tolist() for line in ax.lines] == [
+        [[1, 0], [2, 1], [3, 2], [4, 3]],
+        [[3, 1], [4, 1]],
+    ]
+
+
+@pytest.mark.parametrize("history", [{}, {"joint": {}}, {"joint": {"loss": np.empty(0)}}])
+def test_training_says_when_there_were_no_steps(adata, monkeypatch, history):
+    assert "no training steps" in drawn_history(history, adata, monkeypatch).texts[0].get_text()
 
 
 def test_audit_draws_the_scores_that_exist(adata):
@@ -148,6 +174,20 @@ def test_tradeoff_joins_strengths_and_rings_the_best():
     assert legend_texts(ax) == ["n_latent=8", "n_latent=16", "best, at strength 1"]
     (ax,) = adae.pl.tradeoff(table.assign(leakage=np.nan), show=False).axes
     assert [bar.get_width() for bar in ax.patches] == [0.7, 0.8, 0.6]
+
+
+def test_tradeoff_has_error_bars():
+    table = pd.DataFrame(
+        {"leakage": [0.5], "signal": 0.75, "leakage_sd": 0.25, "signal_sd": 0.125, "best": True}
+    )
+    table = table.assign(n_latent=8, n_clusters=50, dropout=0.0, strength=1)
+
+    def bars(table):
+        (ax,) = adae.pl.tradeoff(table, show=False).axes
+        return [segment.tolist() for lines in ax.collections for segment in lines.get_segments()]
+
+    assert bars(table) == [[[0.5, 0.625], [0.5, 0.875]], [[0.25, 0.75], [0.75, 0.75]]]
+    assert bars(table.assign(leakage=np.nan)) == [[[0.625, 0], [0.875, 0]]]
 
 
 def test_attribution_ranks_the_genes(adata):

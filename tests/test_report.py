@@ -9,7 +9,6 @@ import pytest
 import adae
 from adae._data.columns import read_column
 from adae._report import tables
-from adae.pl import _compare
 
 COLUMN, LEVEL, KEY = '<u>site & "lab"', "<script>alert(1)</script>", '<i title="x">{{ 7 * 7 }}'
 
@@ -32,14 +31,13 @@ class Page(HTMLParser):
 def fitted():
     adata = adae.datasets.simulate("bulk", n_obs=80, n_vars=60, n_batches=2)
     adata.obs[COLUMN] = adata.obs["batch"].cat.rename_categories([LEVEL, "Zürich"])
-    adae.tl.fit(adata, COLUMN, n_steps=20, n_latent=5, key_added=KEY, progress=False)
+    adae.tl.fit(adata, COLUMN, n_steps=20, key_added=KEY, progress=False)
     return adata
 
 
 @pytest.fixture(autouse=True)
-def quick_layout(monkeypatch):
+def no_windows():
     plt.switch_backend("agg")
-    monkeypatch.setattr(_compare, "_umap", lambda points, rng: points[:, :2])
 
 
 def test_the_page_is_self_contained_and_names_stay_text(fitted, tmp_path):
@@ -66,8 +64,37 @@ def test_backed_data_with_two_confounders_a_peer_and_attributions(fitted, tmp_pa
     adae.report(backed, tmp_path / "page.html", confounder=["batch", "age"], key=KEY, use_rep="truth")
     backed.file.close()
     page = Page(tmp_path / "page.html")
-    assert {"X_pca", "truth", "leakage[age]", "Genes"} <= set(page.texts)
-    assert len(page.links) == 4
+    assert {"X_pca", "truth", "leakage[age]", "All rows"} <= set(page.texts)
+
+
+def test_each_population_has_its_audit_and_its_genes(tmp_path):
+    adata = adae.datasets.simulate("bulk", n_obs=240, n_vars=60, n_labels=3)
+    adata.obs["kind"] = np.array(["plain", LEVEL, "low"])[np.arange(240) % 3]
+    adata.var_names = [COLUMN, *adata.var_names[1:]]
+    adata.X[1::3, :5] += 4
+    adata.X[2::3, 5:10] -= 4
+    adae.tl.fit(adata, "batch", progress=False)
+    adae.report(adata, tmp_path / "page.html", label="kind")
+    page = Page(tmp_path / "page.html")
+    texts = [text for text in page.texts if text.strip()]
+    labels, genes = texts[texts.index("Labels") :], texts[texts.index("Genes") :]
+    audit = adae.tl.audit(adata, "batch", label="kind", use_rep="X_adae", by_label=True).loc["X_adae"]
+    for name, markers in {LEVEL: adata.var_names[:5], "low": adata.var_names[5:10]}.items():
+        assert set(genes[genes.index(name) + 1].split(", ")[:5]) == set(markers)
+        row = labels[labels.index(name) + 1 :][:7]
+        assert (row[0], row[3], row[6]) == ("80", f"{audit['separation'][name]:.2f}", audit["verdict"][name])
+    assert not page.tags & {"script", "u"}
+
+
+def test_a_population_without_a_baseline_says_why_it_has_no_genes(fitted):
+    table = tables.genes(fitted, read_column(fitted.obs, "batch"), KEY, 0)
+    assert [row[1][:11] for row in table.rows] == ["Not listed."] * 2
+
+
+def test_a_continuous_label_is_shown_by_its_quartiles(fitted, tmp_path):
+    adae.report(fitted, tmp_path / "page.html", label="age", key=KEY)
+    lowest = np.sort(fitted.obs["age"])[:20]
+    assert Page(tmp_path / "page.html").texts.count(f"Q1: {lowest[0]:.4g} to {lowest[-1]:.4g}") == 3
 
 
 def test_the_design_counts_rows_and_says_what_it_leaves_out(fitted, monkeypatch):
@@ -77,7 +104,7 @@ def test_the_design_counts_rows_and_says_what_it_leaves_out(fitted, monkeypatch)
     table = tables.design(adata, read_column(adata.obs, "site"), read_column(adata.obs, "kind"))
     assert table.header == ["site", "All", "a", "b"]
     assert table.rows == [["s2", "3", "2", "1"], ["s10", "2", "1", "1"]]
-    assert "2 largest of 3 levels" in table.caption and "1 rows have no value" in table.caption
+    assert "2 of 3 levels" in table.caption and "1 rows have no value" in table.caption
 
 
 @pytest.mark.parametrize(

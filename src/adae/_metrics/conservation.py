@@ -6,10 +6,12 @@ import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score
 
-from adae._data.groups import group_means, members
+from adae._data.groups import group_means
+from adae._metrics.design import batches_per_label
 from adae._metrics.neighbours import Neighbours, median_lisi
+from adae._metrics.sampling import largest
 
-N_KMEANS_RUNS = 5
+N_KMEANS_RUNS, MAX_CLUSTERS = 5, 200
 SILHOUETTE_BLOCK_ROWS = 256
 
 
@@ -36,19 +38,20 @@ def silhouettes(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def isolated_labels(widths: np.ndarray, batches: np.ndarray, labels: np.ndarray) -> float:
     """The mean of `silhouettes` in the labels that occur in the fewest batches."""
-    n_batches = np.array([len(np.unique(batches[rows])) for rows in members(labels)])
+    n_batches = batches_per_label(batches, labels)
     return float(group_means(widths, labels)[n_batches == n_batches.min()].mean())
 
 
-def kmeans_agreement(points: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> tuple[float, float]:
+def kmeans_agreement(points: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> list[float]:
     """NMI and ARI between the labels and as many k-means clusters. One run is noisy: these are means."""
+    rows = largest(np.bincount(labels), MAX_CLUSTERS)[labels]
+    points, labels = points[rows], labels[rows]
     n_clusters = min(len(np.unique(labels)), len(np.unique(points, axis=0)))
     scores = []
     for seed in rng.integers(2**31, size=N_KMEANS_RUNS):
         clusters = KMeans(n_clusters, n_init=1, random_state=seed).fit_predict(points)
         scores.append((normalized_mutual_info_score(labels, clusters), adjusted_rand_score(labels, clusters)))
-    nmi, ari = np.mean(scores, axis=0).tolist()
-    return nmi, ari
+    return np.mean(scores, axis=0).tolist()
 
 
 def clisi(neighbours: Neighbours, labels: np.ndarray) -> float:

@@ -4,9 +4,20 @@ from __future__ import annotations
 
 import numpy as np
 
-from adae._data.groups import as_codes, is_known, renumber
+from adae._data.columns import Column
+from adae._data.groups import as_codes, is_known, members, renumber
 
-MAX_BINS = 20
+N_BINS, MAX_BINS = 4, 20
+
+
+def as_groups(column: Column) -> Column:
+    """A categorical column as it is, and a continuous one as its quartiles, each named by its range."""
+    if column.is_categorical:
+        return column
+    codes = renumber(as_codes(column.values, N_BINS), keep_missing=True)
+    parts = [column.values[rows] for rows in members(codes) if codes[rows[0]] >= 0]
+    names = [f"Q{i + 1}: {part.min():.4g} to {part.max():.4g}" for i, part in enumerate(parts)]
+    return Column(column.name, codes, tuple(names))
 
 
 def entanglement(first: np.ndarray, second: np.ndarray) -> float:
@@ -22,11 +33,11 @@ def entanglement(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.clip(max(_explained(first, second), _explained(second, first)), 0, 1))
 
 
-def one_batch_labels(batches: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The codes of the labels whose rows all lie in one batch."""
+def batches_per_label(batches: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """For each code of `labels`, the number of batches in which it occurs."""
     both = is_known(batches) & is_known(labels)
     examples = np.unique(renumber(labels[both], batches[both]), return_index=True)[1]
-    return np.flatnonzero(np.bincount(labels[both][examples]) == 1)
+    return np.bincount(labels[both][examples], minlength=labels.max() + 1)
 
 
 def _explained(codes: np.ndarray, groups: np.ndarray) -> float:

@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.spatial.distance import cdist
 from sklearn.neighbors import NearestNeighbors
 
 N_BISECTIONS = 20
+#: Up to this many rows, sorting all distances is quicker than starting scikit-learn's threads.
+FEW_ROWS = 250
 
 
 class Neighbours(NamedTuple):
@@ -29,8 +32,15 @@ class Neighbours(NamedTuple):
 
 def nearest(points: np.ndarray, k: int) -> Neighbours:
     """`k` neighbours of each row, or all the other rows where there are fewer."""
-    search = NearestNeighbors(n_neighbors=min(k, len(points) - 1), algorithm="brute")
-    return Neighbours(*search.fit(points).kneighbors())
+    k = min(k, len(points) - 1)
+    if len(points) > FEW_ROWS:
+        return Neighbours(*NearestNeighbors(n_neighbors=k, algorithm="brute").fit(points).kneighbors())
+    distances = distances_to_others(points)
+    return Neighbours(np.sort(distances), np.argsort(distances)).first(k)
+
+
+def distances_to_others(points: np.ndarray) -> np.ndarray:
+    return cdist(points, points) + np.diag(np.full(len(points), np.inf))
 
 
 def median_lisi(neighbours: Neighbours, codes: np.ndarray) -> float:

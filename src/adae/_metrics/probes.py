@@ -7,13 +7,13 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from scipy.spatial.distance import pdist
-from sklearn.ensemble import ExtraTreesClassifier, ExtraTreesRegressor
+from scipy.spatial.distance import pdist, squareform
+from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.kernel_approximation import Nystroem
 from sklearn.utils.extmath import randomized_svd
 
 from adae._common import DEFAULT_SEED, Seed
-from adae._data.groups import group_means, group_sizes, is_coded, renumber
+from adae._data.groups import group_means, group_sizes, is_coded, members, renumber
 from adae._metrics.sampling import probe_cells, probe_rows
 
 N_FOLDS = 5
@@ -41,31 +41,29 @@ def leakage(
 ) -> Leakage:
     """The cross-validated score of the strongest of one linear and three nonlinear probes.
 
-    Parameters
-    ----------
-    points
-        The embedding, rows by dimensions. Only the rows that `probe_rows` draws are used.
-    target
-        The confounder. Integer codes (-1 for missing) are scored by balanced accuracy above chance,
-        floats (NaN for missing) by R².
-    strata
-        Codes of a label (-1 for missing). Only what the label does not already tell is then counted.
-    rng
-        Seed of the sample, the folds and the probes.
+    Codes in `target` are scored by how well pairs of levels are told apart, numbers by R². With the codes of
+    a label in `strata`, only what the label does not already tell is counted.
     """
+    return leakage_by_part(points, target, strata, np.zeros(len(target), int), rng)[0]
+
+
+def leakage_by_part(
+    points: np.ndarray, target: np.ndarray, strata: np.ndarray | None, parts: np.ndarray, rng: Seed
+) -> tuple[Leakage, dict[int, Leakage]]:
+    """`leakage`, and the score of the same probes among the rows of each code in `parts` that has enough."""
     generator = np.random.default_rng(rng)
     rows = probe_rows(target, strata, generator)
     if len(rows) < MIN_ROWS:
-        return Leakage()
+        return Leakage(), {}
     task = _Task(target[rows], np.zeros(len(rows), int) if strata is None else strata[rows], generator)
     seed = int(generator.integers(2**31))
-    points = _bounded(points[rows], seed)
+    points = bounded(points[rows], seed)
     standard = _standardised(points - group_means(points, task.strata)[task.strata])
     radius = _standardised(np.linalg.norm(standard, axis=1, keepdims=True))
     # Centring on all rows drives probes that look at means below chance. The spread probe is immune.
     spread = np.hstack([_standardised(np.abs(standard)) / np.sqrt(points.shape[1]), radius])
-    scores = [
-        task.score(task.cross_predict(probe))
+    losses = [
+        task.losses(probe)
         for probe in (
             partial(_ridge, task, standard),
             partial(_ridge, task, spread),
@@ -73,8 +71,16 @@ def leakage(
             partial(_forest, task, np.hstack([points, radius]).astype(np.float32), seed),
         )
     ]
-    value, error = max(scores)
-    margin = INTERVAL_WIDTH * error
+    large = {int(parts[rows[part[0]]]): part for part in members(parts[rows]) if len(part) >= MIN_ROWS}
+    return _best(losses, np.arange(len(rows))), {code: _best(losses, part) for code, part in large.items()}
+
+
+def _best(losses: list[np.ndarray], rows: np.ndarray) -> Leakage:
+    """One minus the loss over the loss by chance in these rows, for the probe that loses least."""
+    loss, by_chance = min((each[:, rows] / (each[1, rows].sum() or 1) for each in losses), key=np.sum)
+    value = 1 - loss.sum()
+    # On few rows, even a score without one miss can be luck.
+    margin = INTERVAL_WIDTH * np.hypot(np.linalg.norm(loss - loss.sum() * by_chance), 4 / len(rows))
     return Leakage(*np.clip([value, value - margin, max(value, 0) + margin], 0, 1).tolist())
 
 
@@ -100,28 +106,33 @@ class _Task:
         """For every row, the mean of `values` over those of `rows` that are in its stratum."""
         return group_means(values[rows], self.strata[rows], self.weights(rows))[self.strata]
 
-    def cross_predict(self, probe: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-        """Each row's predicted departure from its stratum, by a probe trained on the other folds."""
-        predicted = np.empty_like(self.outputs)
+    def losses(self, probe: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Each row's loss, and below it its loss by chance, under a probe trained on the other folds."""
+        expected, losses = self.expected(self.outputs, slice(None)), np.zeros((2, len(self.folds)))
         for fold in range(N_FOLDS):
-            predicted[self.folds == fold] = probe(self.folds != fold)
-        return predicted
+            test = self.folds == fold
+            predicted = probe(~test)
+            if self.levels is None:
+                departure = (self.outputs - expected)[test]
+                losses[:, test] = np.hstack([departure - predicted, departure]).T ** 2
+            else:
+                losses[:, test] = _pair_losses(predicted, self.levels[test], expected[test])
+        return losses * self.weights(slice(None))
 
-    def score(self, predicted: np.ndarray) -> tuple[float, float]:
-        """One minus the loss over the loss by chance, and its standard error."""
-        everyone = slice(None)
-        weights, expected = self.weights(everyone), self.expected(self.outputs, everyone)
-        if self.levels is None:
-            departure = (self.outputs - expected)[:, 0]
-            loss, by_chance = (departure - predicted[:, 0]) ** 2, departure**2
-        else:
-            guesses = np.where(expected > 0, predicted, -np.inf).argmax(axis=1)
-            guessed = self.expected(np.eye(predicted.shape[1])[guesses], everyone)
-            loss, by_chance = guesses != self.levels, 1 - (guessed * self.outputs).sum(axis=1)
-        ratio = weights @ loss / (weights @ by_chance)
-        error = np.linalg.norm(weights * (loss - ratio * by_chance)) / (weights @ by_chance)
-        # On few rows, even a score without one miss can be luck.
-        return 1 - ratio, np.hypot(error, 4 / len(weights))
+
+def _pair_losses(predicted: np.ndarray, levels: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """How often a row's level loses to another of its stratum, and how often it would by chance.
+
+    A pair counts by how far apart the probe puts its two levels, which no held-out answer has a say in.
+    So splitting a study into samples that look alike adds pairs that count for little, and hides nothing.
+    """
+    predicted = predicted * (shares > 0)
+    # Levels that the probe scores alike share their evidence, as each alone may have few rows.
+    predicted = predicted @ (predicted.T @ predicted)
+    gaps = squareform(pdist(predicted.T, "sqeuclidean") + np.finfo(float).tiny)
+    stakes = (gaps / gaps.max())[levels] * shares / 2
+    leads = predicted[np.arange(len(levels)), levels, None] - predicted
+    return np.stack([stakes * (1 - np.sign(leads)), stakes]).sum(axis=2)
 
 
 def _ridge(task: _Task, features: np.ndarray, train: np.ndarray) -> np.ndarray:
@@ -143,14 +154,10 @@ def _ridge(task: _Task, features: np.ndarray, train: np.ndarray) -> np.ndarray:
 
 def _forest(task: _Task, features: np.ndarray, seed: int, train: np.ndarray) -> np.ndarray:
     n_trees = int(np.clip(TREE_ROWS // len(features), MIN_TREES, MAX_TREES))
-    expected = task.expected(task.outputs, train)
-    if task.levels is None:
-        forest = ExtraTreesRegressor(n_trees, max_features=0.33, min_samples_leaf=5, random_state=seed)
-        forest.fit(features[train], (task.outputs - expected)[train, 0])
-        return forest.predict(features[~train])[:, None]
-    forest = ExtraTreesClassifier(n_trees, min_samples_leaf=3, random_state=seed)
-    forest.fit(features[train], task.levels[train], task.weights(train))
-    return forest.predict_proba(features[~train]) - expected[~train]
+    departures = (task.outputs - task.expected(task.outputs, train))[train]
+    forest = ExtraTreesRegressor(n_trees, max_features=0.2, min_samples_leaf=4, random_state=seed)
+    forest.fit(features[train], departures.squeeze(), task.weights(train))
+    return forest.predict(features[~train]).reshape(-1, departures.shape[1])
 
 
 def _kernel_features(points: np.ndarray, rng: np.random.Generator, seed: int) -> np.ndarray:
@@ -161,7 +168,7 @@ def _kernel_features(points: np.ndarray, rng: np.random.Generator, seed: int) ->
     return Nystroem(gamma=1 / width, n_components=n_landmarks, random_state=seed).fit_transform(points)
 
 
-def _bounded(points: np.ndarray, seed: int) -> np.ndarray:
+def bounded(points: np.ndarray, seed: int) -> np.ndarray:
     """Centred, of unit overall spread, and cut to the leading components if very wide."""
     points = points - points.mean(axis=0, dtype=np.float64)
     if points.shape[1] > MAX_DIMENSIONS:

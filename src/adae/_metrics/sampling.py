@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+from numbers import Integral
+
 import numpy as np
 
+from adae._common import option
 from adae._data.groups import group_sizes, is_coded, is_known, members, renumber
 
-PROBE_ROWS = 4000
-MAX_LEVELS = 32
+MAX_ROWS, PROBE_ROWS, MAX_LEVELS = 10_000, 4000, 32
+
+
+def require_count(name: str, value: int, least: int, most: float = np.inf) -> None:
+    if not isinstance(value, Integral) or not least <= value <= most:
+        bounds = f"of at least {least}" if most == np.inf else f"from {least} to {most}"
+        raise ValueError(f"{option(name)} must be a whole number {bounds}, not {value!r}.")
 
 
 def metric_rows(batches: np.ndarray, max_rows: int, rng: np.random.Generator) -> np.ndarray:
@@ -45,6 +53,11 @@ def probe_rows(target: np.ndarray, strata: np.ndarray | None, rng: np.random.Gen
 def probe_cells(target: np.ndarray, strata: np.ndarray) -> np.ndarray:
     """The groups that are sampled and split into folds evenly: each level within each stratum."""
     return renumber(strata, target) if is_coded(target) else renumber(strata)
+
+
+def largest(sizes: np.ndarray, n_kept: int) -> np.ndarray:
+    """A mask of the `n_kept` largest of `sizes`; of equal ones, the first."""
+    return np.argsort(np.argsort(-sizes, kind="stable")) < n_kept
 
 
 def _draw_levels(sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -20,7 +20,6 @@ def scib_scores(
     neighbours: Neighbours,
     batches: np.ndarray,
     labels: np.ndarray | None,
-    *,
     before: np.ndarray | None,
     label_seen: bool,
     rng: np.random.Generator,

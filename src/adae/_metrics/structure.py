@@ -2,83 +2,81 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
-from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 
-from adae._data.groups import group_sizes, members, renumber
-from adae._metrics.neighbours import nearest
+from adae._data.groups import group_means, group_sizes, indicator, members, renumber
+from adae._metrics.neighbours import Neighbours, distances_to_others, nearest
+from adae._metrics.probes import bounded
 
 N_NEIGHBOURS = 15
-MIN_GROUP_ROWS = 5
-MAX_GROUP_ROWS = 250
-#: A fall in purity over n rows is noise below this over the root of n.
+MIN_GROUP_ROWS, MAX_GROUP_ROWS, MAX_GROUPS = 5, 250, 200
+#: A fall in separation over n rows is noise below this over the root of n.
 NOISE = 2.0
-
-
-class LabelLoss(NamedTuple):
-    """`kept` is a share over all labels; `worst` is the largest fall in purity, that of label `code`."""
-
-    kept: float = np.nan
-    worst: float = np.nan
-    code: int = -1
 
 
 def structure_kept(
     before: np.ndarray, after: np.ndarray, groups: np.ndarray, rng: np.random.Generator
 ) -> float:
     """Do a row's former neighbours in its group still come before the rest? 1 always, 0 by chance."""
-    scores = []
-    for rows in members(groups):
-        if len(rows) < MIN_GROUP_ROWS:
-            continue
+    scores, usable = [], [rows for rows in members(groups) if len(rows) >= MIN_GROUP_ROWS]
+    for rows in sorted(usable, key=len)[-MAX_GROUPS:]:
         rows = rng.permutation(rows)[:MAX_GROUP_ROWS]
         k = min(N_NEIGHBOURS, len(rows) // 4)
-        distances = cdist(after[rows], after[rows])
-        np.fill_diagonal(distances, np.inf)
-        ranks = np.take_along_axis(rankdata(distances, axis=1), nearest(before[rows], k).indices, axis=1)
+        ranks = rankdata(distances_to_others(after[rows]), axis=1)
+        ranks = np.take_along_axis(ranks, nearest(before[rows], k).indices, axis=1)
         scores.append(1 - 2 * (ranks.mean(axis=1) - (k + 1) / 2) / (len(rows) - 1 - k))
     return max(0.0, float(np.concatenate(scores).mean())) if scores else np.nan
 
 
-def label_purity(
-    points: np.ndarray, around: np.ndarray, groups: np.ndarray, labels: np.ndarray
+def separation(
+    points: np.ndarray, around: Neighbours | None, groups: np.ndarray, labels: np.ndarray
 ) -> np.ndarray:
-    """Each row's purity among its neighbours `around`, and among those in its own group, as two columns."""
-    inside = np.full(len(points), np.nan)
+    """How well each label stands apart, from 0 (chance) to 1. `around` saves a search for neighbours.
+
+    Neighbours see a cluster, and a linear model sees a diagnosis that is one source of variation among many;
+    the better counts. A batch effect inflates both over all rows, and merging across batches escapes both
+    inside them; the lower counts.
+    """
+    anywhere = (around or nearest(points, N_NEIGHBOURS)).first(N_NEIGHBOURS).indices
+    points, everyone, inside = bounded(points, seed=0), np.zeros_like(groups), np.zeros_like(anywhere)
     for rows in members(groups):
-        if len(rows) >= MIN_GROUP_ROWS:
-            inside[rows] = _purity(nearest(points[rows], N_NEIGHBOURS).indices, labels[rows])
-    return np.column_stack([_purity(around[:, :N_NEIGHBOURS], labels), inside])
+        inside[rows, : len(rows) - 1] = rows[nearest(points[rows], N_NEIGHBOURS).indices]
+    linear, variance = _explained(points, everyone, labels)
+    linear_inside, variance_inside = _explained(points, groups, labels)
+    # Making batches look alike takes away the part of a label that lies between them, and no more than that.
+    share_left = np.clip(_ratio(linear, linear_inside), _ratio(variance_inside, variance), 1)
+    within = np.maximum(_purity(inside, groups, labels, N_NEIGHBOURS), linear_inside) * share_left
+    overall = np.fmax(_purity(anywhere, everyone, labels, 1), linear)
+    return np.fmin(overall, within).clip(0, 1)
 
 
-def label_loss(before: np.ndarray, after: np.ndarray, labels: np.ndarray) -> LabelLoss:
-    """Compare two results of `label_purity`, counting only a fall that is beyond noise."""
-    falls = {int(labels[rows[0]]): _fall(before[rows], after[rows]) for rows in members(labels)}
-    code = max(falls, key=falls.__getitem__)
-    overall = _fall(before, after)
-    return LabelLoss(
-        max(0.0, 1 - overall / max(_lower_mean(before), overall)) if overall else 1.0, falls[code], code
-    )
+def share_lost(before: np.ndarray, after: np.ndarray, n_rows: np.ndarray | int) -> np.ndarray:
+    """A fall in `separation` as a share of the start, or 0 where it is within the noise of `n_rows`."""
+    fall = np.maximum(before - after, 0)
+    return _ratio(fall, before) * (fall * np.sqrt(n_rows) > NOISE)
 
 
-def _purity(around: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The share of a row's neighbours that have its label, with chance at 0. NaN where it has no choice."""
-    n_alike = group_sizes(renumber(labels)) - 1
+def _purity(around: np.ndarray, groups: np.ndarray, labels: np.ndarray, min_rows: int) -> np.ndarray:
+    """Each label's share among its rows' neighbours, chance being 0. NaN unless `min_rows` have a choice."""
+    n_alike, n_others = group_sizes(renumber(groups, labels)) - 1, group_sizes(groups) - 1
     counted = np.arange(around.shape[1]) < n_alike[:, None]
-    share = ((labels[around] == labels[:, None]) & counted).sum(axis=1) / np.maximum(counted.sum(axis=1), 1)
-    chance = np.where((n_alike > 0) & (n_alike < len(labels) - 1), n_alike / (len(labels) - 1), np.nan)
-    return (share - chance) / (1 - chance)
+    share = _ratio(((labels[around] == labels[:, None]) & counted).sum(axis=1), counted.sum(axis=1))
+    chance, has_choice = _ratio(n_alike, n_others), (n_alike > 0) & (n_alike < n_others)
+    purity = group_means(_ratio(share - chance, 1 - chance), labels, has_choice * 1.0)
+    return np.where(np.bincount(labels, has_choice) >= min_rows, purity, np.nan)
 
 
-def _lower_mean(purities: np.ndarray) -> float:
-    # A batch effect inflates the purity over all rows; merging across batches escapes the one inside them.
-    known = [column[~np.isnan(column)] for column in purities.T]
-    return min((float(values.mean()) for values in known if len(values)), default=0.0)
+def _explained(points: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each label's adjusted R² in a ridge regression inside the groups, and its variance there."""
+    freedom = max(len(points) - groups.max() - 1, 1)
+    squares = np.bincount(labels, 1 - group_sizes(renumber(groups, labels)) / group_sizes(groups))
+    axes, spreads, _ = np.linalg.svd(points - group_means(points, groups)[groups], full_matrices=False)
+    # The penalty is the variance of one row, which matters only where rows are about as few as dimensions.
+    fitted = 1 - (1 - _ratio(spreads**2, spreads**2 + spreads @ spreads / freedom)) ** 2
+    unexplained = _ratio(squares - (indicator(labels).T @ axes) ** 2 @ fitted, squares)
+    return (squares > 0) * (1 - unexplained * freedom / (freedom - fitted.sum())).clip(0), squares / freedom
 
 
-def _fall(before: np.ndarray, after: np.ndarray) -> float:
-    fall = _lower_mean(before) - max(_lower_mean(after), 0)
-    return fall if fall > NOISE / np.sqrt(len(before)) else 0.0
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole > 0, whole, np.inf)

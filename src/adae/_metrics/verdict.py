@@ -6,40 +6,40 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adae._common import option
 from adae._metrics.probes import Leakage
-from adae._metrics.structure import LabelLoss
 
 MAX_ENTANGLEMENT = 0.9
 # The same effect on two scales: two groups whose means lie about two thirds of a standard deviation apart.
 MAX_CATEGORICAL_LEAKAGE, MAX_CONTINUOUS_LEAKAGE = 0.25, 0.1
 MAX_LABEL_LOSS = 0.4
-MIN_LABEL_KEPT = 0.5
 MIN_STRUCTURE_KEPT = 0.3
+MAX_NAMED = 5
 
 
 class Evidence(NamedTuple):
-    """What is known of one confounder. `within_label` and `entanglement` are NaN without a label."""
+    """What is known of one confounder. `where` says in words among which rows `leakage` was measured."""
 
     name: str
     is_categorical: bool
-    overall: Leakage
-    within_label: Leakage
     entanglement: float
+    leakage: Leakage
+    where: str
 
     @property
-    def remaining(self) -> Leakage:
-        return self.overall if np.isnan(self.within_label.value) else self.within_label
+    def limit(self) -> float:
+        return MAX_CATEGORICAL_LEAKAGE if self.is_categorical else MAX_CONTINUOUS_LEAKAGE
 
-    def describe(self) -> str:
-        where = "" if self.remaining is self.overall else " within labels"
-        value, low, high = self.remaining
-        return f"the leakage of {self.name!r}{where} is {value:.2f} ({low:.2f} to {high:.2f})"
+    def __str__(self) -> str:
+        value, low, high = self.leakage
+        return f"the leakage of {self.name!r}{self.where} is {value:.2f} ({low:.2f} to {high:.2f})"
 
 
-def judge(
-    confounders: list[Evidence], structure: float, loss: LabelLoss, label_names: tuple[str, ...]
-) -> tuple[str, str]:
-    """The verdict of the first rule that applies, and a sentence with the findings of all that do."""
+def judge(confounders: list[Evidence], structure: float, losses: dict[str, float]) -> dict[str, str]:
+    """The verdict of the first rule that applies, and the findings of all that do as the reason.
+
+    `losses` holds the share of its separation that each named label lost.
+    """
     findings = [
         ("cannot be separated", f"{c.name!r} and the label all but fix each other "
          f"(entanglement {c.entanglement:.2f}), so removing one removes the other")
@@ -48,30 +48,31 @@ def judge(
     ]  # fmt: skip
     if findings:
         return _worded(findings)
-    if loss.worst > MAX_LABEL_LOSS:
-        text = f"{label_names[loss.code]!r} has merged with other labels: its purity fell by {loss.worst:.2f}"
-        findings.append(("over-corrected", text))
-    elif loss.kept < MIN_LABEL_KEPT:
-        findings.append(("over-corrected", f"only {loss.kept:.0%} of the labels' separation is left"))
-    for c in confounders:
-        limit = MAX_CATEGORICAL_LEAKAGE if c.is_categorical else MAX_CONTINUOUS_LEAKAGE
-        if c.remaining.value > limit and c.remaining.low > 0:
-            findings.append(("under-corrected", f"{c.describe()}, above the limit of {limit}"))
+    lost = sorted((name for name in losses if losses[name] > MAX_LABEL_LOSS), key=lambda name: -losses[name])
+    findings = [("over-corrected", f"{x} lost {losses[x]:.0%} of its separation") for x in lost[:MAX_NAMED]]
+    if len(lost) > MAX_NAMED:
+        findings.append(("over-corrected", f"{len(lost) - MAX_NAMED} more labels lost much of theirs"))
+    leaking = [c for c in confounders if c.leakage.value > c.limit and c.leakage.low > 0]
+    findings += [("under-corrected", f"{c}, above the limit of {c.limit}") for c in leaking]
     if structure < MIN_STRUCTURE_KEPT:
-        findings.append(
-            ("over-corrected", f"little of the structure inside batches is left ({structure:.2f})")
-        )
+        findings.append(("over-corrected", f"little structure inside batches is left ({structure:.2f})"))
     findings += [
-        ("cannot be separated", f"too few rows share a value of {c.name!r} to tell its effect from theirs")
+        ("cannot be separated", f"too few rows{c.where} share or differ in {c.name!r} to measure its effect")
         for c in confounders
-        if np.isnan(c.remaining.value)
+        if np.isnan(c.leakage.value)
     ]
-    if not findings:
-        worst = max(confounders, key=lambda c: c.remaining.value)
-        findings.append(("fine", f"no clear fault was found: {worst.describe()}"))
-    return _worded(findings)
+    findings += [
+        ("inconclusive", f"{c}, and the rows are too few to tell that from the limit of {c.limit}")
+        for c in confounders
+        if c not in leaking and (c.leakage.value > c.limit or c.leakage.high > 2 * c.limit)
+    ]
+    if np.isnan(structure):
+        needs = f"the uncorrected data (X, X_pca or {option('reference')}) and several rows of one batch"
+        findings.append(("inconclusive", f"whether biology was lost cannot be told without {needs}"))
+    worst = max(confounders, key=lambda c: c.leakage.value / c.limit)
+    return _worded(findings or [("fine", f"no clear fault was found: {worst}")])
 
 
-def _worded(findings: list[tuple[str, str]]) -> tuple[str, str]:
+def _worded(findings: list[tuple[str, str]]) -> dict[str, str]:
     text = "; ".join(text for _, text in findings)
-    return findings[0][0], f"{text[0].upper()}{text[1:]}."
+    return {"verdict": findings[0][0], "reason": f"{text[0].upper()}{text[1:]}."}

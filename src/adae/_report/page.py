@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from base64 import b64encode
 from collections.abc import Callable
-from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -16,16 +15,20 @@ import pandas as pd
 from anndata import AnnData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from adae import pl, tl
-from adae._common import DEFAULT_SEED, Keys, Seed, as_list, slot_names
+from adae import pl
+from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option
 from adae._data.columns import Column
 from adae._files import atomic_path
+from adae._metrics.fits import read_as_fitted, read_model
+from adae._metrics.sampling import MAX_ROWS
 from adae._report import tables
 from adae.pl._colours import level_colours
-from adae.pl._sample import MAX_ROWS, before_and_after, draw_rows, embedding_key, read_as_fitted, read_model
+from adae.pl._compare import before_and_after, draw_rows, embedding_key
+from adae.tl._audit import Auditor, audit
 
 UNCORRECTED = "PCA of X"
 DPI = 140
+PAGES = Environment(loader=PackageLoader("adae._report", ""), autoescape=True, undefined=StrictUndefined)
 
 
 def report(
@@ -47,75 +50,61 @@ def report(
 
     Parameters
     ----------
-    adata
-        Fitted or transformed rows. Nothing is written to it. The page has attributions if
-        :func:`adae.tl.attribute` has run.
+    adata, key
+        Fitted or transformed rows, to which nothing is written, and the `key_added` of the fit.
     path
         A name that ends in `.html`. A file already there is replaced only once the new one is complete.
     confounder
         The columns of `obs` that should be gone. By default the model's.
-    label
-        A categorical column of `obs` with the biology that should stay, such as the cell type.
-    key
-        The `key_added` of the fit.
     use_rep
         Keys of `obsm` with further embeddings, from any method, to score beside the fit.
     reference
         The `obsm` key of the uncorrected embedding. By default the `obsm=` that the fit read, or else
         `X_pca`, or else a PCA of `X`.
-    categorical, continuous
-        Columns to read as that kind. By default a confounder has the kind that it had in the fit.
-    rng
-        A seed or a generator, for the audit and the UMAPs.
+    label, categorical, continuous, rng
+        As in :func:`adae.tl.audit`.
     """
     if Path(path).suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"The report is a web page, but {path} does not end in .html. Rename it.")
     model, name = read_model(adata, key), embedding_key(adata, key)
     confounders = model.confounders if confounder is None else as_list(confounder)
     if not confounders:
-        raise ValueError("There is no confounder to report on. Name a column of obs in confounder=.")
+        raise ValueError(
+            f"There is no confounder to report on. Name a column of obs in {option('confounder')}."
+        )
     if label in confounders:
         raise ValueError(f"{label!r} cannot be both a confounder and the label. Name each column once.")
     if reference is None:
         reference = next((other for other in (model.obsm, "X_pca") if other in adata.obsm), None)
-    columns = read_as_fitted(adata, confounders + as_list(label), model, categorical, continuous)
-    shared: dict[str, Any] = {
-        "categorical": [column.name for column in columns if column.is_categorical],
-        "continuous": [column.name for column in columns if not column.is_categorical],
-        "rng": rng,
-    }
-    audit = partial(tl.audit, confounder=confounders, label=label, **shared)
+    columns = read_as_fitted(adata, confounders + as_list(label), name, categorical, continuous)
+    removed, kept = columns[: len(confounders)], columns[-1] if label else None
     before = reference or UNCORRECTED
 
     with atomic_path(path) as scratch:
-        keys = [*as_list(reference), name, *as_list(use_rep)]
-        scores = audit(adata=adata, use_rep=keys, reference=reference)
+        keys = as_list([*as_list(reference), name, *as_list(use_rep)])
+        scores, by_label = Auditor(adata, removed, kept, reference, MAX_ROWS, rng).tables(keys)
         sample = _sample(adata, columns, name, reference, np.random.default_rng(rng))
+        numbers = [column.name for column in columns if not column.is_categorical]
+        shared: dict[str, Any] = {"reference": before, "continuous": numbers, "rng": rng}
         if reference is None:
-            scores = pd.concat([audit(adata=sample, use_rep=before, reference=before), scores])
-        has_attribution = f"{slot_names(key)[1]}_attribution" in adata.varm
-        colours = [column.name for column in columns]
-        page = _render(
+            scores = pd.concat([audit(sample, confounders, label=label, use_rep=before, **shared), scores])
+        page = PAGES.get_template("page.html.jinja").render(
             name=name,
             before=before,
             confounders=confounders,
             label=label,
             shape=adata.shape,
-            n_drawn=sample.n_obs,
+            max_rows=MAX_ROWS,
             findings=scores.to_dict("index"),
             scores=tables.scores(scores),
-            designs=[
-                tables.design(adata, column, columns[-1] if label else None)
-                for column in columns[: len(confounders)]
-            ],
+            labels=label and tables.labels(by_label.loc[name]),
+            designs=[tables.design(adata, column, kept) for column in removed],
+            genes=tables.genes(adata, kept if model.obsm is None else None, key, rng),
             settings=tables.settings(model),
             versions=tables.versions(),
-            pictures={
-                "compare": _picture(pl.compare, sample, colours, key=name, reference=before, **shared),
-                "audit": _picture(pl.audit, scores),
-                "training": _picture(pl.training, adata, key=key),
-                "attribution": _picture(pl.attribution, adata, key=key) if has_attribution else None,
-            },
+            compare=_picture(pl.compare, sample, list(sample.obs), key=name, **shared),
+            audit=_picture(pl.audit, scores),
+            training=_picture(pl.training, adata, key=key),
         )
         scratch.write_text(page, encoding="utf-8")
 
@@ -146,14 +135,3 @@ def _picture(plot: Callable[..., Any], *arguments: Any, **options: Any) -> dict[
     finally:
         plt.close(figure)
     return {"png": b64encode(image.getvalue()).decode("ascii"), "width": round(96 * figure.get_figwidth())}
-
-
-def _render(**values: Any) -> str:
-    environment = Environment(
-        loader=PackageLoader("adae._report", ""),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("page.html.jinja").render(**values)

@@ -11,33 +11,30 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
+from adae import tl
+from adae._common import Seed, as_list, slot_names
 from adae._data.columns import Column
+from adae._metrics.design import as_groups
+from adae._metrics.sampling import largest
+from adae._metrics.scib import BATCH, BIO
 from adae._model.model import Model
 from adae.pl._colours import level_order
 
-MAX_LEVELS, MAX_LABELS = 60, 40
+MAX_LEVELS, MAX_LABELS, MAX_POPULATIONS, N_GENES = 60, 40, 20, 10
 PACKAGES = ("adae", "anndata", "scanpy", "torch", "numpy", "scipy", "pandas", "scikit-learn", "umap-learn")
 SCORES = {
-    "leakage": "How well fresh probes recover the confounder: 0 is chance, 1 is certainty",
+    "leakage": "How well fresh probes tell the confounder's values apart: 0 is chance, 1 is certainty",
     "leakage_within_label": "The same among rows of one label, so that composition does not count",
     "structure_kept": "Whether neighbours inside a batch stayed neighbours: 1 always, 0 by chance",
-    "label_kept": "The share of the labels' purity that is left",
-    "worst_label_loss": "The largest fall in the purity of one label",
+    "label_kept": "The share of the labels' separation that is left",
+    "worst_label_loss": "The largest share of its separation that one label lost",
     "bio_conservation": "The mean of scIB's conservation scores",
     "batch_correction": "The mean of scIB's mixing scores",
     "total": "0.6 × conservation + 0.4 × mixing",
     "entanglement": "How well label and confounder tell each other: 0 not at all, 1 fully",
     "n_scored": "The rows behind the mixing and conservation scores",
-}
-SCIB_PARTS = {
-    "scIB conservation: higher is better": (
-        "isolated_labels",
-        "kmeans_nmi",
-        "kmeans_ari",
-        "silhouette_label",
-        "clisi",
-    ),
-    "scIB mixing: higher is better": ("bras", "ilisi", "kbet", "graph_connectivity", "pcr_comparison"),
+    **dict.fromkeys(BIO, "scIB conservation: higher is better"),
+    **dict.fromkeys(BATCH, "scIB mixing: higher is better"),
 }
 
 
@@ -51,45 +48,63 @@ class Table(NamedTuple):
 
 def scores(audit: pd.DataFrame) -> Table:
     """A column per embedding. Scores that none of them has are left out."""
-    meanings = SCORES | {name: meaning for meaning, names in SCIB_PARTS.items() for name in names}
-    meanings |= {name: "The leakage of this confounder" for name in audit if name.startswith("leakage[")}
-
-    def cell(row: pd.Series, name: str) -> str:
-        if pd.isna(row[name]):
-            return "not scored"
-        if f"{name}_low" in row:
-            return f"{row[name]:.2f} ({row[f'{name}_low']:.2f} to {row[f'{name}_high']:.2f})"
-        return f"{row[name]:,}" if name == "n_scored" else f"{row[name]:.2f}"
-
+    meanings = SCORES | {
+        name: "The leakage of this confounder" for name in audit if name.startswith("leakage[")
+    }
     rows = [
-        [name, *(cell(row, name) for _, row in audit.iterrows()), meanings[name]]
+        [name, *(_cell(row, name) for _, row in audit.iterrows()), meanings[name]]
         for name in sorted(meanings, key=lambda name: not name.startswith("leakage"))
         if audit[name].notna().any()
     ]
     return Table(["Score", *audit.index, "Meaning"], rows)
 
 
+def labels(audit: pd.DataFrame) -> Table:
+    """One embedding's audit by label: those that lost most, then the largest."""
+    shown = audit.sort_values(["label_loss", "n_rows"], ascending=False)[:MAX_LABELS]
+    names = ["n_rows", "n_batches", "separation_before", "separation", "label_loss", "leakage"]
+    rows = [[label, *(_cell(row, name) for name in names), row["verdict"]] for label, row in shown.iterrows()]
+    return Table(["Label", *names, "verdict"], rows, _left_out(MAX_LABELS, len(audit), "labels"))
+
+
 def design(adata: AnnData, confounder: Column, label: Column | None) -> Table:
     """How many rows each level of a confounder has, in all and by label."""
-    levels = _levels(adata, confounder) if confounder.is_categorical else _quartiles(confounder)
-    is_shown = _largest(levels.value_counts().to_numpy(), MAX_LEVELS)
-    counts, notes = pd.DataFrame({"All": levels.value_counts().to_numpy()}, levels.categories), []
-    if not is_shown.all():
-        notes.append(f"The {MAX_LEVELS} largest of {len(is_shown):,} levels.")
-    counts = counts[is_shown]
+    levels, note = _largest_levels(adata, confounder, MAX_LEVELS, "levels")
+    counts, notes = [levels.value_counts().rename("All")], [note]
     if label is not None:
-        labels = _levels(adata, label)
-        names = labels.categories[_largest(labels.value_counts().to_numpy(), MAX_LABELS)]
-        if len(names) < len(labels.categories):
-            notes.append(f"The {MAX_LABELS} largest of {len(labels.categories):,} labels.")
-        by_label = [levels[labels == name].value_counts().to_numpy()[is_shown] for name in names]
-        counts = pd.concat([counts, pd.DataFrame(np.transpose(by_label), counts.index, names)], axis=1)
+        kinds, note = _largest_levels(adata, label, MAX_LABELS, "labels")
+        counts += [levels[kinds == name].value_counts().rename(name) for name in kinds.categories]
+        notes.append(note)
     if n_missing := int((~confounder.known).sum()):
         notes.append(f"{n_missing:,} rows have no value.")
-    rows = [
-        [name, *(f"{n:,}" for n in row)] for name, row in zip(counts.index, counts.to_numpy(), strict=True)
-    ]
-    return Table([confounder.name, *counts.columns], rows, " ".join(notes))
+    rows = [[level, *(f"{column[level]:,}" for column in counts)] for level in levels.categories]
+    return Table([confounder.name, *(column.name for column in counts)], rows, " ".join(filter(None, notes)))
+
+
+def genes(adata: AnnData, label: Column | None, key: str | None, rng: Seed) -> Table:
+    """The genes that set each population apart from the others, and those that `tl.attribute` found."""
+
+    def leading(weights: np.ndarray) -> str:
+        return ", ".join(str(adata.var_names[i]) for i in np.argsort(-weights)[:N_GENES] if weights[i] > 0)
+
+    rows, note, prefix = [], "", slot_names(key)[1]
+    if label is not None:
+        kinds, note = _largest_levels(adata, label, MAX_POPULATIONS, "labels")
+        for name in kinds.categories:
+            chosen = kinds == name
+            try:
+                parts = tl.attribute_difference(
+                    adata, chosen, label.known & ~chosen, key=key, rng=rng
+                ).to_numpy()
+            except (ValueError, ModuleNotFoundError) as refusal:
+                rows.append([name, f"Not listed. {refusal}"])
+            else:  # a gene's part of the squared distance between the two sets
+                rows.append([name, leading(parts @ parts.sum(axis=0))])
+    if f"{prefix}_attribution" in adata.varm:
+        rows.append(["All rows", leading(np.asarray(adata.varm[f"{prefix}_attribution"]).sum(axis=1))])
+    if f"{prefix}_moved" in adata.var.columns:
+        rows.append(["Moved by the confounders", leading(np.asarray(adata.var[f"{prefix}_moved"]))])
+    return Table(["Population", "Genes, the strongest first"], rows, note)
 
 
 def settings(model: Model) -> Table:
@@ -102,9 +117,8 @@ def settings(model: Model) -> Table:
         "features used": len(model.genes.used),
         **asdict(model.settings),
     }
-    return Table(
-        ["Setting", "Value"], [[name, str(value)] for name, value in values.items() if value is not None]
-    )
+    rows = [[name, str(value)] for name, value in values.items() if value is not None]
+    return Table(["Setting", "Value"], rows)
 
 
 def versions() -> Table:
@@ -112,18 +126,24 @@ def versions() -> Table:
     return Table(["Package", "Version"], rows, "As installed when this page was written.")
 
 
-def _levels(adata: AnnData, column: Column) -> pd.Categorical:
-    present = set(column.levels or ())
-    order = [level for level in dict.fromkeys(level_order(adata, column)) if level in present]
-    return pd.Categorical.from_codes(column.values, column.levels).reorder_categories(order)
+def _cell(row: pd.Series, name: str) -> str:
+    if pd.isna(row[name]):
+        return "not scored"
+    if f"{name}_low" in row:
+        return f"{row[name]:.2f} ({row[f'{name}_low']:.2f} to {row[f'{name}_high']:.2f})"
+    return f"{row[name]:,}" if name.startswith("n_") else f"{row[name]:.2f}"
 
 
-def _quartiles(column: Column) -> pd.Categorical:
-    edges = np.unique(np.nanquantile(column.values, np.linspace(0, 1, 5)))
-    codes = np.where(column.known, np.searchsorted(edges[1:-1], column.values), -1)
-    names = [f"bin {i + 1}: {edges[i]:.4g} to {edges[i + 1]:.4g}" for i in range(len(edges) - 1)]
-    return pd.Categorical.from_codes(codes, names)
+def _largest_levels(adata: AnnData, column: Column, n_kept: int, noun: str) -> tuple[pd.Categorical, str]:
+    """Each row's level or quartile, missing unless it is one of the largest; and a note on those left out."""
+    grouped = as_groups(column)
+    levels = pd.Categorical.from_codes(grouped.values, grouped.levels)
+    kept = set(levels.categories[largest(levels.value_counts().to_numpy(), n_kept)])
+    order = as_list(level_order(adata, grouped))
+    return levels.set_categories([name for name in order if name in kept]), _left_out(
+        n_kept, len(levels.categories), noun
+    )
 
 
-def _largest(sizes: np.ndarray, n_kept: int) -> np.ndarray:
-    return np.argsort(np.argsort(-sizes, kind="stable")) < n_kept
+def _left_out(n_shown: int, n_all: int, noun: str) -> str:
+    return f"Only {n_shown} of {n_all:,} {noun} are shown." if n_all > n_shown else ""

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from numbers import Integral
-
 import numpy as np
 from anndata import AnnData
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from adae._common import slot_names
+from adae._metrics.fits import require_anndata
+from adae._metrics.sampling import require_count
 from adae.pl._colours import palette
 from adae.pl._figure import Target, finish, name_rows, panels, short, tidy
-from adae.pl._sample import require_anndata
 
 MAX_GENES = 200
 
@@ -31,22 +30,15 @@ def attribution(
     n_genes
         The genes in each panel, at most 200.
     ax, show
-        As in :func:`compare`.
-
-    Returns
-    -------
-    The figure, unless it is shown.
+        As in :func:`compare`: the figure is returned unless it is shown.
     """
     require_anndata(adata)
     prefix = slot_names(key)[1]
     if f"{prefix}_attribution" not in adata.varm:
         raise ValueError(f"There is no varm['{prefix}_attribution']. Run adae.tl.attribute first.")
-    if not isinstance(n_genes, Integral) or not 1 <= n_genes <= MAX_GENES:
-        raise ValueError(f"n_genes must be a whole number from 1 to {MAX_GENES}, not {n_genes!r}.")
-    scores, has_moved = (
-        np.asarray(adata.varm[f"{prefix}_attribution"]),
-        f"{prefix}_moved" in adata.var.columns,
-    )
+    require_count("n_genes", n_genes, 1, MAX_GENES)
+    scores = np.asarray(adata.varm[f"{prefix}_attribution"])
+    has_moved = f"{prefix}_moved" in adata.var.columns
     top = np.argsort(-scores.sum(axis=1), kind="stable")[:n_genes]
     (row,) = panels(ax, 1, 1 + has_moved, (6 + 4.5 * has_moved, 1.4 + 0.2 * len(top)))
 

@@ -13,6 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from adae._common import option
+
 #: One Axes, which is divided if the plot has several panels, or an Axes for each panel.
 Target: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
 
@@ -20,6 +22,8 @@ Target: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
 MAX_NAME_LENGTH = 32
 LEGEND_ROWS = 20
+BESIDE: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "alignment": "left"}
+COMPACT: dict[str, Any] = {"frameon": False, "fontsize": 9, "labelspacing": 0.3, "handletextpad": 0.2}
 INK, FAINT = "#333333", "#e4e4e4"
 
 
@@ -35,7 +39,7 @@ def panels(ax: Target, n_rows: int, n_columns: int, size: tuple[float, float]) -
         return given.reshape(n_rows, n_columns)
     if len(given) != 1 or (place := given[0].get_subplotspec()) is None:
         raise ValueError(
-            f"This plot has {n_panels} panels, but ax= holds {len(given)}. "
+            f"This plot has {n_panels} panels, but {option('ax')} holds {len(given)}. "
             f"Give {n_panels} axes, or one from plt.subplots to be divided."
         )
     grid, figure = place.subgridspec(n_rows, n_columns), given[0].figure
@@ -78,23 +82,9 @@ def legend(ax: Axes, entries: Iterable[tuple[Artist, str]], title: str = "") -> 
     """A legend to the right of `ax`, in as many columns as it takes."""
     handles, names = zip(*entries, strict=True)
     # The names go in afterwards: matplotlib drops those that start with an underscore.
-    box = ax.legend(
-        handles,
-        [" "] * len(names),
-        title=title,
-        loc="center left",
-        bbox_to_anchor=(1, 0.5),
-        ncols=-(-len(names) // LEGEND_ROWS),
-        alignment="left",
-        frameon=False,
-        fontsize=9,
-        title_fontproperties={"size": 10, "weight": "bold"},
-        labelspacing=0.3,
-        handlelength=1.4,
-        handletextpad=0.4,
-        columnspacing=0.8,
-    )
-    box.get_title().set(**PLAIN)
+    blanks, n_columns = [" "] * len(names), -(-len(names) // LEGEND_ROWS)
+    box = ax.legend(handles, blanks, title=title, ncols=n_columns, **BESIDE, **COMPACT)
+    box.get_title().set(size=10, weight="bold", **PLAIN)
     for text, name in zip(box.get_texts(), names, strict=True):
         text.set(text=name, **PLAIN)
 

@@ -38,13 +38,9 @@ def audit(table: pd.DataFrame, *, ax: Target = None, show: bool | None = None) -
     Parameters
     ----------
     table
-        From :func:`adae.tl.audit`. A score that no embedding has is left out.
+        From :func:`adae.tl.audit`, without `by_label`. A score that no embedding has is left out.
     ax, show
-        As in :func:`compare`.
-
-    Returns
-    -------
-    The figure, unless it is shown.
+        As in :func:`compare`: the figure is returned unless it is shown.
     """
     intervals = [f"{score}_{end}" for score in LEAKAGES for end in ("low", "high")]
     _require(table, "audit", ["verdict", *LEAKAGES, *intervals, *MERITS])
@@ -79,17 +75,10 @@ def generalization(table: pd.DataFrame, *, ax: Target = None, show: bool | None 
     table
         From :func:`adae.tl.generalization`.
     ax, show
-        As in :func:`compare`.
-
-    Returns
-    -------
-    The figure, unless it is shown.
+        As in :func:`compare`: the figure is returned unless it is shown.
     """
-    _require(
-        table,
-        "generalization",
-        ["method", "domain", "label", "metric", "internal", "external", "external_sd"],
-    )
+    columns = ["method", "domain", "label", "metric", "internal", "external", "external_sd"]
+    _require(table, "generalization", columns)
     methods, domains = (pd.Index(table[name].unique()) for name in ("method", "domain"))
     colours, offsets = palette(len(methods)), _offsets(len(methods))
     entries = [(dot(colour), short(method)) for method, colour in zip(methods, colours, strict=True)]
@@ -100,11 +89,8 @@ def generalization(table: pd.DataFrame, *, ax: Target = None, show: bool | None 
     for panel, ((label, metric), part) in zip(row, parts, strict=True):
         for method, colour, offset in zip(methods, colours, offsets, strict=True):
             own = part[part["method"] == method]
-            heights, external, spread = (
-                domains.get_indexer(own["domain"]) + offset,
-                own["external"],
-                own["external_sd"],
-            )
+            heights = domains.get_indexer(own["domain"]) + offset
+            external, spread = own["external"], own["external_sd"]
             panel.hlines(heights, own["internal"], external, color=colour, linewidth=4, alpha=0.25)
             panel.hlines(heights, external - spread, external + spread, color=colour, linewidth=1)
             panel.plot(own["internal"], heights, "o", color=colour, markerfacecolor="white", markersize=5)
@@ -121,22 +107,19 @@ def generalization(table: pd.DataFrame, *, ax: Target = None, show: bool | None 
 
 
 def tradeoff(table: pd.DataFrame, *, ax: Target = None, show: bool | None = None) -> Figure | None:
-    """Draw signal against leakage. A line joins the candidates that differ only in strength.
+    """Draw signal against leakage. Bars are ± 1 SD; a line joins candidates that differ only in strength.
 
     Parameters
     ----------
     table
         From :func:`adae.tl.tune`. If it had no confounder, each candidate's signal is drawn alone.
     ax, show
-        As in :func:`compare`.
-
-    Returns
-    -------
-    The figure, unless it is shown.
+        As in :func:`compare`: the figure is returned unless it is shown.
     """
     _require(table, "tune", [*SETTINGS, "strength", "leakage", "signal", "best"])
     varied = [setting for setting in SETTINGS if table[setting].nunique() > 1] or SETTINGS
     names = [", ".join(f"{setting}={row[setting]:g}" for setting in varied) for _, row in table.iterrows()]
+    table = table.assign(**{name: table.get(name, np.nan) for name in ("leakage_sd", "signal_sd")})
     if table["leakage"].isna().all():
         ((panel,),) = panels(ax, 1, 1, (8, 1.2 + 0.25 * len(table)))
         _signal_alone(panel, table, names)
@@ -147,26 +130,19 @@ def tradeoff(table: pd.DataFrame, *, ax: Target = None, show: bool | None = None
     ((panel,),), entries = panels(ax, 1, 1, (5.5 + max(legend_width(named), 3), 4.4)), []
     for (name, curve), colour in zip(curves, palette(curves.ngroups), strict=True):
         curve = curve.sort_values("strength")
-        (line,) = panel.plot(
-            curve["leakage"], curve["signal"], "o-", color=colour, markersize=5, linewidth=1.2
-        )
+        x, y = curve["leakage"], curve["signal"]
+        (line,) = panel.plot(x, y, "o-", color=colour, markersize=5, linewidth=1.2)
+        panel.vlines(x, y - curve["signal_sd"], y + curve["signal_sd"], color=colour, alpha=0.4)
+        panel.hlines(y, x - curve["leakage_sd"], x + curve["leakage_sd"], color=colour, alpha=0.4)
         if named or curve["best"].any():
             entries.append((line, name))
         if len(curve) > 1 and (curve["best"].any() or len(table) <= 30):
-            for _, point in curve.iterrows():
-                place = point["leakage"], point["signal"]
+            for strength, *place in zip(curve["strength"], x, y, strict=True):
                 panel.annotate(
-                    f"{point['strength']:g}",
-                    place,
-                    (7, 5),
-                    textcoords="offset points",
-                    color=colour,
-                    fontsize=9,
+                    f"{strength:g}", place, (7, 5), textcoords="offset points", color=colour, size=9
                 )
     for _, best in table[table["best"]].iterrows():
-        (ring,) = panel.plot(
-            best["leakage"], best["signal"], "o", color=INK, markerfacecolor="none", markersize=12
-        )
+        (ring,) = panel.plot(best["leakage"], best["signal"], "o", color=INK, fillstyle="none", markersize=12)
         entries.append((ring, f"best, at strength {best['strength']:g}"))
     panel.set(xlabel="Leakage (lower is better)", ylabel="Signal (higher is better)")
     if len(table) > curves.ngroups:
@@ -178,8 +154,9 @@ def tradeoff(table: pd.DataFrame, *, ax: Target = None, show: bool | None = None
 
 
 def _signal_alone(ax: Axes, table: pd.DataFrame, names: list[str]) -> None:
-    colour = palette(1)[0]
-    ax.barh(range(len(table)), table["signal"], color=np.where(table["best"], colour, "silver"))
+    colour, heights, signal = palette(1)[0], range(len(table)), table["signal"]
+    ax.barh(heights, signal, color=np.where(table["best"], colour, "silver"))
+    ax.hlines(heights, signal - table["signal_sd"], signal + table["signal_sd"], color=INK)
     ax.set_xlabel("Signal (higher is better)")
     name_rows(ax, names)
     tidy(ax)
@@ -195,8 +172,6 @@ def _require(table: pd.DataFrame, source: str, columns: list[str]) -> None:
     if not isinstance(table, pd.DataFrame):
         raise TypeError(f"Expected the table that adae.tl.{source} returns, not {type(table).__name__}.")
     if missing := [column for column in columns if column not in table.columns]:
-        raise ValueError(
-            f"The table lacks the columns {missing}. Give the one that adae.tl.{source} returns."
-        )
+        raise ValueError(f"The table lacks the columns {missing}. Give the one from adae.tl.{source}.")
     if table.empty:
         raise ValueError("The table has no rows, so there is nothing to draw.")

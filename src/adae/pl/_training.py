@@ -6,9 +6,9 @@ import numpy as np
 from anndata import AnnData
 from matplotlib.figure import Figure
 
+from adae._metrics.fits import read_model
 from adae.pl._colours import palette
 from adae.pl._figure import Target, finish, legend, panels, tidy
-from adae.pl._sample import read_model
 
 
 def training(
@@ -18,18 +18,18 @@ def training(
 
     Parameters
     ----------
-    adata
-        Fitted or transformed rows.
-    key
-        The `key_added` of the fit.
+    adata, key
+        Fitted or transformed rows, and the `key_added` of the fit.
     ax, show
-        As in :func:`compare`.
-
-    Returns
-    -------
-    The figure, unless it is shown.
+        As in :func:`compare`: the figure is returned unless it is shown.
     """
     history = read_model(adata, key).history
+    history = {phase: losses for phase, losses in history.items() if any(map(len, losses.values()))}
+    if not history:
+        ((panel,),) = panels(ax, 1, 1, (6, 0.6))
+        panel.text(0, 0.5, "This fit took no training steps, so there are no losses to draw.")
+        panel.set_axis_off()
+        return finish(panel, show)
     # A stored model has its phases in alphabetical order.
     phases = sorted(history, key=lambda phase: ("validation" not in history[phase], phase == "joint"))
     terms = sorted({term for losses in history.values() for term in losses})

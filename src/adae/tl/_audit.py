@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from copy import deepcopy
-from numbers import Integral
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,21 +12,20 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from adae._common import DEFAULT_SEED, Keys, Seed, as_list, slot_names
-from adae._data.columns import Column, read_column, read_columns, require_variation
+from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option
+from adae._data.columns import Column, require_variation
 from adae._data.groups import as_codes, renumber
 from adae._data.inputs import choose_matrix
-from adae._metrics import structure
-from adae._metrics.design import entanglement, one_batch_labels
-from adae._metrics.neighbours import nearest
-from adae._metrics.probes import MIN_ROWS, Leakage, leakage
-from adae._metrics.reference import embedding_rows, obsm_rows, uncorrected_rows
-from adae._metrics.sampling import metric_rows, probe_rows
+from adae._metrics.design import MAX_BINS, N_BINS, as_groups, batches_per_label, entanglement
+from adae._metrics.fits import fits_behind, read_as_fitted, require_anndata, why_label_is_seen
+from adae._metrics.neighbours import Neighbours, nearest
+from adae._metrics.probes import FULL_WEIGHT_ROWS, MIN_ROWS, Leakage, leakage_by_part
+from adae._metrics.reference import embedding_rows, uncorrected_rows
+from adae._metrics.sampling import MAX_ROWS, metric_rows, probe_rows, require_count
 from adae._metrics.scib import N_NEIGHBOURS, scib_scores
-from adae._metrics.verdict import MAX_ENTANGLEMENT, Evidence, judge
+from adae._metrics.structure import separation, share_lost, structure_kept
+from adae._metrics.verdict import MAX_LABEL_LOSS, Evidence, judge
 
-MAX_ROWS = 10_000
-N_BINS = 4
 NOT_EMBEDDINGS = re.compile("umap|tsne|draw_graph|spatial|gene_clusters", re.IGNORECASE)
 
 
@@ -36,6 +34,7 @@ def audit(
     confounder: Keys,
     *,
     label: str | None = None,
+    by_label: bool = False,
     use_rep: Keys | None = None,
     reference: str | None = None,
     max_rows: int = MAX_ROWS,
@@ -52,7 +51,9 @@ def audit(
     confounder
         One or more columns of `obs`. The scIB scores take the first categorical one as the batch.
     label
-        A categorical column of `obs` with the biology that should stay, such as the cell type.
+        A column of `obs` with the biology that should stay. A continuous one is judged by its quartiles.
+    by_label
+        Judge each label on its own.
     use_rep
         Keys of `obsm`. By default every embedding there; pictures such as UMAP and tables are left out.
     reference
@@ -60,181 +61,156 @@ def audit(
     max_rows
         Above this many rows, mixing and conservation are scored on a sample of this size.
     categorical, continuous
-        Columns to read as that kind, whatever their values suggest.
+        Columns to read as that kind, whatever their values suggest. By default as a fit read them.
     rng
         A seed or a generator. All embeddings are scored on the same rows and folds.
 
     Returns
     -------
-    A row per embedding, indexed by its key. `verdict` is "under-corrected", "over-corrected",
-    "cannot be separated" or "fine", and `reason` says why. `leakage` runs from 0 (chance) to 1 (certainty).
-    :doc:`/audit` explains every column.
+    A row per embedding, indexed by its key; with `by_label`, a row per embedding and label. `verdict` is
+    "under-corrected", "over-corrected", "cannot be separated", "inconclusive" or "fine", and `reason` says
+    why. `leakage` runs from 0 (chance) to 1 (certainty). :doc:`/audit` explains every column.
     """
-    if not isinstance(adata, AnnData):
-        raise TypeError(f"Expected an AnnData, not {type(adata).__name__}.")
-    if not isinstance(max_rows, Integral) or max_rows < MIN_ROWS:
-        raise ValueError(f"max_rows must be a whole number of at least {MIN_ROWS}, not {max_rows!r}.")
-    confounders, labels = _read_design(adata, confounder, label, categorical, continuous)
+    require_anndata(adata)
+    require_count("max_rows", max_rows, MIN_ROWS)
+    if by_label and label is None:
+        raise ValueError(f"{option('by_label', True)} needs a column of labels in {option('label')}.")
     keys = _default_keys(adata) if use_rep is None else as_list(use_rep)
     if not keys:
         raise ValueError(
             f"There is no embedding to audit; obsm has {list(adata.obsm)}. "
-            "Run adae.tl.fit first, or name one in use_rep=."
+            f"Run adae.tl.fit first, or name one in {option('use_rep')}."
         )
-    for key in keys:
-        choose_matrix(adata, obsm=key)
-    auditor = _Auditor(adata, confounders, labels, reference, max_rows, np.random.default_rng(rng))
-    return pd.DataFrame([auditor.score(key) for key in keys], index=pd.Index(keys, name="embedding"))
+    confounders = read_as_fitted(adata, confounder, keys, categorical, continuous)
+    labels = next(iter(read_as_fitted(adata, as_list(label), keys, categorical, continuous)), None)
+    overall, each = Auditor(adata, confounders, labels, reference, max_rows, rng).tables(keys)
+    return each if by_label else overall
 
 
-class _Auditor:
+@dataclass
+class Auditor:
     """The samples, the reference and the design, which all embeddings share."""
 
-    def __init__(
-        self,
-        adata: AnnData,
-        confounders: list[Column],
-        label: Column | None,
-        reference: str | None,
-        max_rows: int,
-        rng: np.random.Generator,
-    ) -> None:
-        self.adata, self.confounders, self.label, self.rng = adata, confounders, label, rng
+    adata: AnnData
+    confounders: list[Column]
+    label: Column | None
+    reference: str | None
+    max_rows: int
+    seed: Seed
+
+    def __post_init__(self) -> None:
+        confounders, label, self.rng = self.confounders, self.label, np.random.default_rng(self.seed)
+        if not confounders:
+            raise ValueError("Name at least one column of obs as the confounder.")
+        for column in confounders:
+            require_variation(column, "confounder")
         batch = next((column for column in confounders if column.is_categorical), confounders[0])
-        batches = as_codes(batch.values, N_BINS)
-        self.rows = metric_rows(
-            batches if label is None else np.where(label.known, batches, -1), max_rows, rng
-        )
-        if len(self.rows) < MIN_ROWS:
+        batches, self.labels = as_codes(batch.values, N_BINS), np.zeros(self.adata.n_obs, int)
+        if label is not None:
+            require_variation(label, "label")
+            self.labels, names = (grouped := as_groups(label)).values, grouped.levels
+        self.rows = rows = metric_rows(np.where(self.labels >= 0, batches, -1), self.max_rows, self.rng)
+        if len(rows) < MIN_ROWS:
             needed = repr(batch.name) + ("" if label is None else f" and {label.name!r}")
-            raise ValueError(f"Only {len(self.rows)} rows have {needed}; an audit needs {MIN_ROWS}.")
-        self.batches = renumber(batches[self.rows])
-        self.groups = renumber(*(as_codes(column.values[self.rows], N_BINS) for column in confounders))
-        self.before = uncorrected_rows(adata, reference, self.rows)
-        self.probed = [probe_rows(column.values, None, rng) for column in confounders]
-        self.labels = self.purity = None
-        self.entanglements, self.one_batch = [np.nan] * len(confounders), ""
+            raise ValueError(f"Only {len(rows)} rows have {needed}; an audit needs {MIN_ROWS}.")
+        self.batches = renumber(batches[rows])
+        self.groups = renumber(*(as_codes(column.values[rows], N_BINS) for column in confounders))
+        self.before = uncorrected_rows(self.adata, self.reference, rows)
+        self.ties = [entanglement(c.values, label.values) if label else np.nan for c in confounders]
+        self.design, self.one_batch = pd.DataFrame(index=pd.Index([], name="label")), ""
         if label is None:
             return
-        self.labels = label.values[self.rows]
-        self.probed_within = [probe_rows(column.values, label.values, rng) for column in confounders]
-        self.entanglements = [entanglement(column.values, label.values) for column in confounders]
+        # Batches still differ in a continuous label inside its quartiles, so the probes get narrower bins.
+        n_parts = np.clip(label.known.sum() // (N_BINS * FULL_WEIGHT_ROWS), 1, MAX_BINS // N_BINS)
+        self.strata = as_codes(label.values, N_BINS * n_parts)
+        self.design = pd.DataFrame(index=pd.Index(names, name="label")).assign(
+            n_rows=np.bincount(self.labels[label.known]),
+            n_batches=batches_per_label(batches, self.labels),
+            n_scored=np.bincount(self.labels[rows], minlength=self.labels.max() + 1),
+            separation_before=np.nan if self.before is None else self._separation(self.before, None),
+        )
         if batch.is_categorical:
-            self.one_batch = ", ".join(
-                self.label_names[code] for code in one_batch_labels(batches, label.values)
-            )
-        if self.before is not None:
-            around = nearest(self.before, structure.N_NEIGHBOURS).indices
-            self.purity = structure.label_purity(self.before, around, self.groups, self.labels)
+            self.one_batch = ", ".join(self.design.index[self.design["n_batches"] == 1])
 
-    @property
-    def label_names(self) -> tuple[str, ...]:
-        return (self.label.levels if self.label else None) or ()
+    def tables(self, keys: list[str]) -> tuple[pd.DataFrame, pd.DataFrame]:
+        """A row per embedding, and a row per embedding and label."""
+        for key in keys:
+            choose_matrix(self.adata, obsm=key)
+        rows, by_label = zip(*map(self._score, keys), strict=True)
+        index = pd.Index(keys, name="embedding")
+        return pd.DataFrame(rows, index), pd.concat(by_label, keys=index)
 
-    def score(self, key: str) -> dict[str, Any]:
-        rng = deepcopy(self.rng)
-        points = embedding_rows(self.adata, key, self.rows)
-        neighbours = nearest(points, N_NEIGHBOURS)
-        seen = self._why_label_is_seen(key, points)
-        evidence = [self._evidence(key, index, rng) for index in range(len(self.confounders))]
-        kept, loss = np.nan, structure.LabelLoss()
-        if self.before is not None:
-            kept = structure.structure_kept(self.before, points, self.groups, rng)
-        if self.labels is not None and self.purity is not None and not seen:
-            purity = structure.label_purity(points, neighbours.indices, self.groups, self.labels)
-            loss = structure.label_loss(self.purity, purity, self.labels)
-        verdict, reason = judge(evidence, kept, loss, self.label_names)
-        if seen:
-            reason += f" {seen}, so the separation of labels is not scored."
-        if self.label is None and verdict == "under-corrected":
-            reason += " Without label=, differences in composition count as leakage."
-        if np.isnan(kept):
-            cause = (
-                "there is no X, X_pca or reference=" if self.before is None else "the batches are too small"
+    def _score(self, key: str) -> tuple[dict[str, Any], pd.DataFrame]:
+        rng, points = deepcopy(self.rng), embedding_rows(self.adata, key, self.rows)
+        neighbours, overall = nearest(points, N_NEIGHBOURS), self._probe(key, None, rng)[0]
+        kept = np.nan if self.before is None else structure_kept(self.before, points, self.groups, rng)
+        within, seen, labels, table = [Leakage()] * len(overall), "", None, self.design
+        label_kept = worst = np.nan
+        if self.label is None:
+            row = judge(self._evidence(overall, ""), kept, {})
+            if row["verdict"] == "under-corrected":
+                row["reason"] += f" Without {option('label')}, differences in composition count as leakage."
+        else:
+            within, parts = self._probe(key, self.strata, rng)
+            table = self._by_label(self._separation(points, neighbours), parts, kept)
+            scored, labels = table[table["n_scored"] > 0], self.labels[self.rows]
+            before, after = scored["n_scored"] @ scored[["separation_before", "separation"]] / len(labels)
+            label_kept, worst = 1 - share_lost(before, after, len(labels)), table["label_loss"].max()
+            losses = table["label_loss"].rename(repr).to_dict()
+            pairs = zip(self._evidence(within, " within labels"), self._evidence(overall, ""), strict=True)
+            evidence = [rough if np.isnan(exact.leakage.value) else exact for exact, rough in pairs]
+            row = judge(
+                evidence, kept, losses if worst > MAX_LABEL_LOSS else {"the mean label": 1 - label_kept}
             )
-            reason += f" Structure inside batches was not checked: {cause}."
-        overall = _worst([e.overall for e in evidence])
-        within = _worst([e.within_label for e in evidence])
+            # A label that the fit saw stands apart by construction, so only its loss would be news.
+            if seen := why_label_is_seen(self.adata, self.label, points, self.rows):
+                row["reason"] += f" {seen}, so the separation of labels is not scored."
+                table[["separation", "label_loss"]] = label_kept = worst = np.nan
+        each = {f"leakage[{c.name}]": x.value for c, x in zip(self.confounders, overall, strict=True)}
         return {
-            "verdict": verdict,
-            "reason": reason,
-            **dict(zip(("leakage", "leakage_low", "leakage_high"), overall, strict=True)),
-            **{f"leakage_within_label{end}": x for end, x in zip(("", "_low", "_high"), within, strict=True)},
-            **{f"leakage[{e.name}]": e.overall.value for e in evidence if len(evidence) > 1},
+            **row,
+            **_worst("leakage", overall),
+            **_worst("leakage_within_label", within),
+            **(each if len(each) > 1 else {}),
             "structure_kept": kept,
-            "label_kept": loss.kept,
-            "worst_label_loss": loss.worst,
-            **scib_scores(
-                points,
-                neighbours,
-                self.batches,
-                self.labels,
-                before=self.before,
-                label_seen=bool(seen),
-                rng=rng,
-            ),
-            "entanglement": float(np.fmax.reduce(self.entanglements)),
+            "label_kept": label_kept,
+            "worst_label_loss": worst,
+            **scib_scores(points, neighbours, self.batches, labels, self.before, bool(seen), rng),
+            "entanglement": float(np.fmax.reduce(self.ties)),
             "one_batch_labels": self.one_batch,
             "label_seen": bool(seen),
             "n_scored": len(self.rows),
-        }
+        }, table
 
-    def _evidence(self, key: str, index: int, rng: np.random.Generator) -> Evidence:
-        column = self.confounders[index]
+    def _by_label(self, after: np.ndarray, parts: list[dict[int, Leakage]], kept: float) -> pd.DataFrame:
+        before, sizes = self.design[["separation_before", "n_scored"]].to_numpy().T
+        losses, rows = share_lost(before, after, sizes), []
+        for code, (name, loss) in enumerate(zip(map(repr, self.design.index), losses, strict=True)):
+            found = [part.get(code, Leakage()) for part in parts]
+            evidence = self._evidence(found, f" within {name}")
+            verdict = judge(evidence, np.nan if np.isnan(loss) else kept, {name: loss})
+            rows.append(verdict | _worst("leakage", found) | {"label_loss": loss, "separation": after[code]})
+        return pd.DataFrame(rows, self.design.index).join(self.design)
 
-        def probe(rows: np.ndarray, strata: np.ndarray | None) -> Leakage:
-            if not len(rows):
-                return Leakage()
-            return leakage(embedding_rows(self.adata, key, rows), column.values[rows], strata=strata, rng=rng)
+    def _probe(self, key: str, strata: np.ndarray | None, rng: np.random.Generator) -> tuple[list, list]:
+        """Each confounder's leakage in all, and label by label."""
+        found = []
+        for column in self.confounders:
+            rows = probe_rows(column.values, strata, rng)
+            points = embedding_rows(self.adata, key, rows) if len(rows) else np.empty((0, 0))
+            given = None if strata is None else strata[rows]
+            found.append(leakage_by_part(points, column.values[rows], given, self.labels[rows], rng))
+        return [whole for whole, _ in found], [parts for _, parts in found]
 
-        overall, within = probe(self.probed[index], None), Leakage()
-        if self.label is not None:
-            within = probe(self.probed_within[index], self.label.values[self.probed_within[index]])
-        return Evidence(column.name, column.is_categorical, overall, within, self.entanglements[index])
+    def _separation(self, points: np.ndarray, around: Neighbours | None) -> np.ndarray:
+        """A value for every label, NaN where none of its rows is scored."""
+        values, labels = np.full(self.labels.max() + 1, np.nan), self.labels[self.rows]
+        values[np.unique(labels)] = separation(points, around, self.groups, renumber(labels))
+        return values
 
-    def _why_label_is_seen(self, key: str, points: np.ndarray) -> str:
-        """How the fit behind `key`, or behind an embedding that it is a copy of, knew the label; or ""."""
-        if self.label is None:
-            return ""
-        for other in self.adata.obsm:
-            names = [
-                str(name) for model in _models(self.adata, other) for name in model.get("supervised_by", ())
-            ]
-            if not names or (
-                other != key and not np.array_equal(points, obsm_rows(self.adata, other, self.rows))
-            ):
-                continue
-            for name in names:
-                if name == self.label.name:
-                    return f"The fit saw {name!r}"
-                if name not in self.adata.obs.columns:
-                    return f"The fit saw {name!r}, which is no longer in obs and may be this label"
-                column = read_column(self.adata.obs, name)
-                # NaN, from too small an overlap, does not clear the label.
-                is_cleared = entanglement(column.values, self.label.values) < MAX_ENTANGLEMENT
-                if (column.known & self.label.known).any() and not is_cleared:
-                    return f"The fit saw {name!r}, which groups the rows as {self.label.name!r} does"
-        return ""
-
-
-def _read_design(
-    adata: AnnData, confounder: Keys, label: str | None, categorical: Keys | None, continuous: Keys | None
-) -> tuple[list[Column], Column | None]:
-    confounders = read_columns(adata.obs, confounder, categorical=categorical, continuous=continuous)
-    if not confounders:
-        raise ValueError("Name at least one column of obs as the confounder.")
-    for column in confounders:
-        require_variation(column, "confounder")
-    if label is None:
-        return confounders, None
-    (column,) = read_columns(adata.obs, label, categorical=categorical, continuous=continuous)
-    if not column.is_categorical:
-        raise ValueError(
-            f"The label {label!r} is read as continuous, but must group the rows. "
-            "Cut it into groups, or name it in categorical= if it holds codes."
-        )
-    require_variation(column, "label")
-    return confounders, column
+    def _evidence(self, leakages: list[Leakage], where: str) -> list[Evidence]:
+        found = zip(self.confounders, self.ties, leakages, strict=True)
+        return [Evidence(c.name, c.is_categorical, tie, leakage, where) for c, tie, leakage in found]
 
 
 def _default_keys(adata: AnnData) -> list[str]:
@@ -242,16 +218,12 @@ def _default_keys(adata: AnnData) -> list[str]:
         if sparse.issparse(value) or hasattr(value, "columns") or not hasattr(value, "dtype"):
             return False
         is_wide = value.ndim == 2 and value.shape[1] > 2 and value.dtype.kind == "f"
-        return (is_wide or bool(_models(adata, key))) and not NOT_EMBEDDINGS.search(key)
+        return (is_wide or bool(fits_behind(adata, key))) and not NOT_EMBEDDINGS.search(key)
 
     return [key for key, value in adata.obsm.items() if is_embedding(key, value)]
 
 
-def _models(adata: AnnData, key: str) -> list[Mapping]:
-    """What `fit` or `transform` stored beside `obsm[key]`."""
-    stored = [adata.uns.get(model) for embedding, model in map(slot_names, (None, key)) if embedding == key]
-    return [model for model in stored if isinstance(model, Mapping)]
-
-
-def _worst(leakages: list[Leakage]) -> Leakage:
-    return max((x for x in leakages if not np.isnan(x.value)), default=Leakage())
+def _worst(name: str, leakages: list[Leakage]) -> dict[str, float]:
+    """The columns of the worst of `leakages`."""
+    worst = max((x for x in leakages if not np.isnan(x.value)), default=Leakage())
+    return dict(zip((name, f"{name}_low", f"{name}_high"), worst, strict=True))

@@ -1,0 +1,71 @@
+"""What the fits stored in an AnnData knew of its columns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+from anndata import AnnData
+
+from adae._common import Keys, as_list, slot_names
+from adae._data.columns import Column, read_column, read_columns
+from adae._metrics.design import entanglement
+from adae._metrics.reference import obsm_rows
+from adae._metrics.verdict import MAX_ENTANGLEMENT
+
+if TYPE_CHECKING:
+    from adae._model.model import Model
+
+
+def require_anndata(adata: AnnData) -> None:
+    if not isinstance(adata, AnnData):
+        raise TypeError(f"Expected an AnnData, not {type(adata).__name__}.")
+
+
+def read_model(adata: AnnData, key: str | None) -> Model:
+    from adae._model.model import Model  # loads torch
+
+    require_anndata(adata)
+    return Model.from_anndata(adata, key=key)
+
+
+def fits_behind(adata: AnnData, embedding: str) -> list[str]:
+    """The keys of `uns` in which `fit` or `transform` stored what made `obsm[embedding]`."""
+    names = [model for key, model in map(slot_names, (None, embedding)) if key == embedding]
+    return [name for name in names if isinstance(adata.uns.get(name), Mapping)]
+
+
+def read_as_fitted(
+    adata: AnnData, names: Keys, embeddings: Keys, categorical: Keys | None, continuous: Keys | None
+) -> list[Column]:
+    """Columns of `obs`, each as the kind named, or else that it had in a fit, that of `embeddings` first."""
+    as_levels, as_numbers = as_list(categorical), as_list(continuous)
+    keys = as_list([*as_list(embeddings), *adata.obsm])
+    for key in (fit for embedding in keys for fit in fits_behind(adata, embedding)):
+        with suppress(ValueError):  # another tool's entry
+            for variable in read_model(adata, key).design.variables:
+                if variable.name in as_list(names) and variable.name not in as_levels + as_numbers:
+                    (as_numbers if variable.levels is None else as_levels).append(variable.name)
+    return read_columns(adata.obs, names, categorical=as_levels, continuous=as_numbers)
+
+
+def why_label_is_seen(adata: AnnData, label: Column, points: np.ndarray, rows: np.ndarray) -> str:
+    """How a fit whose embedding has these `points` in `rows` knew the label; or ""."""
+    for key in adata.obsm:
+        fits = [adata.uns[fit] for fit in fits_behind(adata, key)]
+        names = [str(name) for fit in fits for name in fit.get("supervised_by", ())]
+        if not names or not np.array_equal(points, obsm_rows(adata, key, rows)):
+            continue
+        for name in names:
+            if name == label.name:
+                return f"The fit saw {name!r}"
+            if name not in adata.obs.columns:
+                return f"The fit saw {name!r}, which is no longer in obs and may be this label"
+            column = read_column(adata.obs, name)
+            # NaN, from too small an overlap, does not clear the label.
+            is_cleared = entanglement(column.values, label.values) < MAX_ENTANGLEMENT
+            if (column.known & label.known).any() and not is_cleared:
+                return f"The fit saw {name!r}, which groups the rows as {label.name!r} does"
+    return ""
