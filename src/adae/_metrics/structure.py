@@ -40,7 +40,7 @@ def separation(
     """
     anywhere = (around or nearest(points, N_NEIGHBOURS)).first(N_NEIGHBOURS).indices
     points, everyone, inside = bounded(points, seed=0), np.zeros_like(groups), np.zeros_like(anywhere)
-    for rows in members(groups):
+    for rows in (rows for rows in members(groups) if len(rows) > 2):
         inside[rows, : len(rows) - 1] = rows[nearest(points[rows], N_NEIGHBOURS).indices]
     linear, variance = _explained(points, everyone, labels)
     linear_inside, variance_inside = _explained(points, groups, labels)
