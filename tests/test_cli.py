@@ -423,8 +423,7 @@ def test_a_full_disk_leaves_earlier_files(cohort, folder, monkeypatch, run):
     def fill_the_disk(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    for name in ("out.h5ad", "model.h5"):
-        (folder / name).write_text("earlier")
+    assert run(f"fit in.h5ad {FIT} -o out.h5ad --save-model model.h5 --seed 1")[0] == 0
     before = contents(folder)
     monkeypatch.setattr("adae._io.stores._reserve", fill_the_disk)
     status, _, err = run(f"fit in.h5ad {FIT} -o out.h5ad --save-model model.h5")

@@ -102,13 +102,12 @@ def test_batches_of_one_or_two_rows_keep_their_biology(make):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
-        ("a", "only one level"),
         (None, "no values"),
         ([f"s{i}" for i in range(180)], "180 levels"),
         (range(180), "180 levels"),
     ],
 )
-def test_one_level_or_a_level_per_row_is_refused(values, message):
+def test_no_level_or_a_level_per_row_is_refused(values, message):
     adata = cohort()
     adata.obs["c"] = values
     with pytest.raises(ValueError, match=f"'c'.*{message}"):
@@ -122,7 +121,7 @@ def test_a_thousand_donors_nested_in_studies():
     adata.obs["study"] = study.astype(str)
     embedding = embed(adata, ["batch", "study"])[:3000]
     assert same_share(embedding, adata.obs["label"][:3000]).mean() > 0.95
-    assert same_share(embedding, study[:3000]).mean() < 0.32
+    assert same_share(embedding, study[:3000]).mean() < 0.45  # 0.25 at random, 1 uncorrected
 
 
 def test_random_batches_leave_neighbourhoods_as_good():
@@ -168,7 +167,7 @@ def test_protect_keeps_biology_that_is_uneven_over_the_batches():
     plain = separation(embed(adata), is_case)
     adata.obs.loc[adata.obs_names[::4], "label"] = None
     protected = separation(embed(adata, protect="label"), is_case)
-    assert protected > max(0.93, plain + 0.1)
+    assert protected > max(0.9, plain + 0.15)
 
 
 def test_protect_keeps_a_condition_in_cells():

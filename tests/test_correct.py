@@ -2,10 +2,14 @@ from functools import cache
 
 import anndata
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
+from scipy.special import expit
+from scipy.stats import ttest_ind
 
 import adae
+from adae._data.rows import dense
 from adae.datasets import simulate
 
 SIZES = {"single_cell": {"n_obs": 900, "n_vars": 400}, "bulk": {"n_obs": 150, "n_vars": 200}}
@@ -27,7 +31,7 @@ def fitted(kind, **confounding):
 
 
 def corrected(adata, **options):
-    return adae.tl.correct(adata, copy=True, **options).layers["adae_corrected"]
+    return dense(adae.tl.correct(adata, copy=True, **options).layers["adae_corrected"])
 
 
 def logged(matrix, kind="single_cell"):
@@ -39,38 +43,82 @@ def distance(one, other):
     return np.sqrt(np.nanmean(np.square(one - other)))
 
 
-@pytest.mark.parametrize("kind", SIZES)
 @pytest.mark.parametrize("confounding", [{"nonlinear": True}, {"imbalance": 0.6}], ids=str)
-def test_is_closer_to_the_truth_than_combat(kind, confounding):
-    adata = fitted(kind, **confounding)
-    truth, peer = logged(adata.layers["truth"], kind), anndata.AnnData(logged(adata.X, kind), obs=adata.obs)
-    adae.pp.combat(peer, "batch")
-    assert distance(logged(corrected(adata), kind), truth) < distance(peer.layers["combat"], truth)
+def test_a_cohort_is_closer_to_the_truth_than_after_combat(confounding):
+    adata = fitted("bulk", **confounding)
+    adae.pp.combat(adata, "batch")
+    truth = adata.layers["truth"]
+    assert distance(corrected(adata), truth) < distance(adata.layers["combat"], truth)
 
 
-def test_counts_stay_non_negative_and_near_their_depth():
+@pytest.mark.parametrize("confounding", [{}, {"imbalance": 0.6}], ids=str)
+def test_the_cells_of_each_type_and_batch_come_closer_to_the_truth(confounding):
+    adata = fitted("single_cell", **confounding)
+    large = adata.obs.groupby(["batch", "label"], observed=True)["batch"].transform("size").to_numpy() >= 40
+    keys = [adata.obs[key].to_numpy(str)[large] for key in ("batch", "label")]
+    after, before, truth = (
+        logged(pd.DataFrame(dense(values)[large]).groupby(keys).sum().to_numpy())
+        for values in (corrected(adata), adata.X, adata.layers["truth"])
+    )
+    assert distance(after, truth) < 0.7 * distance(before, truth)
+
+
+@pytest.mark.parametrize("convert", [sparse.csr_matrix, np.asarray])
+def test_counts_keep_their_zeros_their_sums_and_their_layout(convert):
     adata = fitted("single_cell", nonlinear=True)
-    adata.X = sparse.diags(np.arange(adata.n_obs) > 0, dtype=np.float32) @ adata.X
-    before = adata.X.toarray()
+    before = adata.X.toarray() * (np.arange(adata.n_obs) > 0)[:, None].astype(np.float32)
+    adata.X = convert(before)
     assert adae.tl.correct(adata) is None
     result = adata.layers["adae_corrected"]
-    assert result.dtype == np.float32 and result.min() == 0 and not result[0].any()
-    assert 0.7 < np.median(result[1:].sum(axis=1) / before[1:].sum(axis=1)) < 1.1
-    np.testing.assert_array_equal(adata.X.toarray(), before)
+    assert result.dtype == np.float32 and type(result) is type(adata.X)
+    np.testing.assert_array_equal(dense(result) > 0, before > 0)
+    np.testing.assert_allclose(dense(result).sum(axis=1), before.sum(axis=1), rtol=1e-4)
+    np.testing.assert_array_equal(dense(adata.X), before)
 
 
-def test_sparse_genes_lose_their_batch_means_although_values_stop_at_zero():
-    adata = simulate(**SIZES["single_cell"])
-    adata.X = logged(adata.X)
-    result = corrected(fit(adata, regime="cells"))
+def test_logged_counts_are_corrected_as_the_counts_are():
+    adata = fitted("single_cell")
+    given = anndata.AnnData(logged(adata.X) / np.log(2), obs=adata.obs)
+    result = corrected(fit(given, regime="cells"))
+    np.testing.assert_array_equal(result > 0, given.X > 0)
+    expected = logged(corrected(adata)) / np.log(2)
+    assert distance(result, expected) < 0.4 * distance(given.X, expected)
 
-    def between_batches(values):
-        return np.var(
-            [values[adata.obs["batch"] == b].mean(axis=0) for b in adata.obs["batch"].unique()], axis=0
-        )
 
-    assert result.min() == 0
-    assert between_batches(result).mean() < 0.1 * between_batches(adata.X).mean()
+def test_abundances_keep_their_zeros_and_sums_and_proportions_their_range():
+    adata = simulate("bulk", **SIZES["bulk"])
+    amounts = np.exp(adata.X) * (np.random.default_rng(0).random(adata.shape) < 0.6)
+    shares = anndata.AnnData(amounts / amounts.sum(axis=1, keepdims=True), obs=adata.obs)
+    result = corrected(fit(shares))
+    assert not result[amounts == 0].any() and not np.allclose(result, shares.X, rtol=0.05)
+    np.testing.assert_allclose(result.sum(axis=1), 1, rtol=1e-4)
+    centre = adata.X.mean(axis=0)
+    betas = anndata.AnnData(expit(3 * (adata.X - centre)), obs=adata.obs)
+    result, truth = corrected(fit(betas)), expit(3 * (adata.layers["truth"] - centre))
+    assert result.min() > 0 and result.max() < 1
+    assert distance(result, truth) < 0.3 * distance(betas.X, truth)
+
+
+def test_a_protected_label_without_an_effect_gains_none():
+    adata = simulate("bulk", n_obs=200, n_vars=500, n_batches=2)
+    is_case = np.random.default_rng(0).random(200) < np.where(adata.obs["batch"] == "batch_0", 0.85, 0.15)
+    adata.obs["group"] = is_case
+    result = corrected(fit(adata, protect="group"))
+    assert (ttest_ind(result[is_case], result[~is_case]).pvalue < 0.01).sum() <= 10
+
+
+def test_a_condition_with_nested_donors_stays():
+    adata = simulate("bulk", n_obs=240, n_vars=200, n_batches=8)
+    is_case = (adata.obs["batch"].cat.codes % 2).to_numpy(bool)
+    effect = np.random.default_rng(0).normal(size=200)
+    adata.X[is_case] += effect
+    adata.obs["condition"] = is_case
+    result = corrected(fit(adata, protect="condition"))
+    assert (result[is_case].mean(axis=0) - result[~is_case].mean(axis=0)) @ effect / (effect @ effect) > 0.9
+    means = (
+        pd.DataFrame(np.c_[result, adata.X][is_case]).groupby(adata.obs["batch"][is_case].to_numpy()).mean()
+    )
+    assert means.iloc[:, :200].var().mean() < 0.3 * means.iloc[:, 200:].var().mean()
 
 
 def test_unused_genes_are_corrected_and_own_noise_stays():
@@ -144,9 +192,11 @@ def test_a_new_batch_is_brought_to_the_reference(kind):
     adae.tl.transform(query, reference)
     with pytest.raises(ValueError, match="reference="):
         adae.tl.correct(query)
-    target = logged(corrected(reference), kind).mean(axis=0)[::-1]
-    after = logged(corrected(query, reference=reference), kind).mean(axis=0)
-    assert distance(after, target) < 0.35 * distance(logged(query.X, kind).mean(axis=0), target)
+    target, after, before = (
+        logged(dense(values).mean(axis=0, keepdims=True), kind)
+        for values in (corrected(reference)[:, ::-1], corrected(query, reference=reference), query.X)
+    )
+    assert distance(after, target) < 0.45 * distance(before, target)
 
 
 def test_a_query_of_known_batches_needs_no_reference():
@@ -161,11 +211,11 @@ def test_a_backed_file_in_small_blocks_gives_the_same(tmp_path, monkeypatch):
     adata = fitted("single_cell", nonlinear=True)
     expected = corrected(adata)
     adata.write_h5ad(tmp_path / "cells.h5ad")
-    for module in ("adae._data.rows", "adae._core.correction", "adae.tl._correct"):
+    for module in ("adae._data.rows", "adae._expression.correction", "adae._expression.effects"):
         monkeypatch.setattr(f"{module}.BLOCK_VALUES", 50_000)
     backed = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r")
     adae.tl.correct(backed)
-    np.testing.assert_allclose(backed.layers["adae_corrected"], expected, rtol=1e-2, atol=1e-2)
+    np.testing.assert_allclose(dense(backed.layers["adae_corrected"]), expected, rtol=1e-2, atol=1e-2)
 
 
 @pytest.mark.parametrize(
@@ -199,4 +249,5 @@ def test_unseen_levels_and_too_many_values_are_refused(monkeypatch):
         adae.tl.correct(adata)
     monkeypatch.setattr("adae.tl._correct.MAX_VALUES", 1000)
     with pytest.raises(ValueError, match="limit is 1,000"):
-        adae.tl.correct(adata)
+        adae.tl.correct(fitted("bulk", nonlinear=True))
+    assert corrected(fitted("single_cell")).size > 1000

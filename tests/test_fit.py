@@ -2,6 +2,7 @@
 
 import logging
 import random
+import re
 import warnings
 
 import numpy as np
@@ -14,20 +15,24 @@ from sklearn.neighbors import KNeighborsClassifier
 from support import annotated, cells, cohort, embed, mapped, predictability, quick, same_share
 
 import adae
-from adae._core import draws, objectives, preparation
+from adae._model.model import network
+from adae._recipes import cells as cell_recipe
+from adae._train import draws
 
 
 def test_the_main_job_mixes_batches_and_keeps_cell_types(capsys):
     adata = adae.datasets.pancreas()
     assert adae.tl.fit(adata, confounder="batch") is None
     embedding = adata.obsm["X_adae"]
-    assert embedding.shape == (adata.n_obs, 32)
+    assert embedding.shape == (adata.n_obs, 24)
     assert same_share(embedding, adata.obs["label"]).mean() > 0.9
     assert same_share(embedding, adata.obs["batch"]).mean() < 0.55
     history = adata.uns["adae"]["history"]["joint"]
     assert set(history) == {"reconstruction", "metric", "adversary"}
-    assert history["reconstruction"][-10:].mean() < history["reconstruction"][:10].mean()
-    assert "100%" in capsys.readouterr().err
+    assert history["metric"][-10:].mean() < history["metric"][:10].mean()
+    shown = capsys.readouterr().err
+    assert "100%" in shown
+    assert re.search(r"cells recipe; counts.*genes; 'batch' with 6 levels", shown)
     sc.pp.neighbors(adata, use_rep="X_adae", method="gauss", transformer="sklearn")
     assert adata.obsp["connectivities"].nnz
 
@@ -88,7 +93,7 @@ def test_layer_obsm_key_and_copy():
         ({"confounder": None}, "Name the obs column"),
         ({"method": "harmony"}, "method must be"),
         ({"method": "metcc"}, "label="),
-        ({"label": "label"}, "protect='label'"),
+        ({"label": "label", "preset": "paper"}, "guides the default"),
         ({"protect": "batch"}, "both"),
         ({"strength": -1}, "strength"),
         ({"n_latent": 0}, "n_latent"),
@@ -107,14 +112,14 @@ def test_wrong_options_are_named(options, message):
 
 def test_a_nan_loss_or_an_interrupt_writes_nothing(monkeypatch):
     adata, n_threads = cells(), torch.get_num_threads()
-    monkeypatch.setattr(objectives, "_info_nce", lambda anchors, *_: anchors.sum() * np.nan)
+    monkeypatch.setattr(cell_recipe, "neighbour_loss", lambda anchors, *_: anchors.sum() * np.nan)
     with pytest.raises(FloatingPointError, match="NaN"):
         quick(adata)
 
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(objectives, "_info_nce", interrupt)
+    monkeypatch.setattr(cell_recipe, "neighbour_loss", interrupt)
     with pytest.raises(KeyboardInterrupt):
         quick(adata)
     assert not adata.obsm
@@ -129,8 +134,7 @@ def test_the_recipe_follows_from_the_data(make, recipe):
     assert adata.uns["adae"]["settings"]["recipe"] == recipe
 
 
-def test_a_population_too_rare_for_a_plain_sample_stays_apart(monkeypatch):
-    monkeypatch.setitem(preparation.TRAINING_ROWS, "cells", 800)
+def test_a_population_of_one_cell_in_a_thousand_stays_apart():
     adata = cells(20_000, n_genes=150, n_types=8)
     rare = np.arange(0, 20_000, 1000)
     adata.X[:, :15] *= np.random.default_rng(0).random((20_000, 15)) < 0.2
@@ -159,8 +163,8 @@ def test_the_published_recipe_has_three_steps_and_needs_no_confounder_to_map():
     embedding = embed(adata, preset="paper", n_clusters=40, n_steps=20)
     model = adae.Model.from_anndata(adata)
     assert set(model.history) == {"autoencoder", "adversary", "joint"}
-    assert [weight.shape for weight in model.encoder.weights] == [
-        (len(set(model.features.clusters)), 500),
+    assert [weight.shape for weight in network(model).weights] == [
+        (len(set(model.stages[0].clusters)), 500),
         (500, 50),
     ]
     validation = model.history["autoencoder"]["validation"]

@@ -4,8 +4,8 @@ import pytest
 from scipy import sparse
 
 import adae
-from adae._metrics import prediction
-from adae.tl import _trial
+from adae._evaluation import prediction
+from adae._evaluation import trial as _trial
 
 QUICK = {"options": {"n_steps": 15, "n_latent": 10}, "progress": False}
 
@@ -24,7 +24,7 @@ def fits(monkeypatch):
         calls.append((adata.obs_names.astype(int), adata.obs.copy(), keywords))
         adae.tl.fit(adata, *args, **keywords)
 
-    monkeypatch.setattr(_trial, "fit", recording)
+    monkeypatch.setattr(adae.tl, "fit", recording)
     return calls
 
 
@@ -72,7 +72,12 @@ def test_a_shift_costs_squared_error_unless_it_is_corrected():
     adata.X[(adata.obs["batch"] == first_batch(adata)).to_numpy()] += 1
     options = {"n_latent": 40, "n_steps": 15}
     table = transfer(
-        adata, label="dose", methods=["pca", "adae"], held_out=first_batch(adata), options=options
+        adata,
+        label="dose",
+        methods=["pca", "adae"],
+        held_out=first_batch(adata),
+        options=options,
+        composition="reference",
     )
     plain, corrected = table.itertuples()
     assert plain.metric == "mse"

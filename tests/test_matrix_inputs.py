@@ -13,7 +13,7 @@ from support import annotated, cells, cohort, embed, mapped, predictability, qui
 import adae
 from adae._data import rows as rows_module
 from adae._data.rows import Rows, dense
-from adae._data.scale import look_like_counts
+from adae._data.scale import Scale
 
 
 def held(convert):
@@ -111,7 +111,7 @@ def test_any_subset_of_rows_is_read_exactly(chosen, convert):
     subset = np.array(sorted(chosen))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rows_module, "BLOCK_ROWS", 6)
-        result = Rows(convert(values), 2).map(
+        result = Rows(convert(values)).map(
             lambda block, ids: dense(block) + ids[:, None], subset, subset=subset
         )
     np.testing.assert_array_equal(result, values[subset] + subset[:, None])
@@ -125,7 +125,7 @@ def test_counts_are_normalised_over_all_genes_and_logged_once(caplog):
     logged.X = np.log1p(cpm.X / 100)
     with caplog.at_level(logging.INFO, "adae"):
         quick(counts), quick(logged)
-    assert caplog.text.count("read as counts") == 1
+    assert caplog.text.count("counts, scaled") == 1
     assert len(counts.uns["adae"]["genes"]["used"]) == 120
     np.testing.assert_allclose(counts.obsm["X_adae"], logged.obsm["X_adae"], atol=5e-3)
     np.testing.assert_allclose(quick(cpm), logged.obsm["X_adae"], atol=5e-3)
@@ -158,13 +158,13 @@ def test_normalize_overrules():
 )
 def test_counts_are_told_from_other_values(make, expected):
     values = make(cells(100).X, np.random.default_rng(0)).astype(np.float32)
-    assert look_like_counts(values) is expected
+    assert Scale.detect(values).are_counts is expected
 
 
 def test_few_features_are_not_clustered():
     adata = cohort(n_genes=9, signal=2)
     embedding = embed(adata)
-    assert list(adata.uns["adae"]["features"]["clusters"]) == list(range(9))
+    assert list(adata.uns["adae"]["stages"]["0"]["clusters"]) == list(range(9))
     assert predictability(embedding, adata.obs["label"]) > 0.8
     assert predictability(embedding, adata.obs["batch"]) < 0.2
 

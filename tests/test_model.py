@@ -1,5 +1,6 @@
 """The stored model: whole after every round trip, free of training rows, and readable in later releases."""
 
+from dataclasses import fields
 from pathlib import Path
 
 import anndata as ad
@@ -9,7 +10,7 @@ import pytest
 from support import cells, cohort, mapped, quick
 
 import adae
-from adae._model import model as model_module
+from adae._model import format2
 
 FIXTURES = Path(__file__).parent / "formats"
 
@@ -87,8 +88,8 @@ def test_bad_files_are_refused_saying_which(fitted, tmp_path):
     adae.Model.from_anndata(fitted).save(path)
     whole = path.read_bytes()
     with h5py.File(path, "r+") as file:
-        del file["model/encoder"]
-    with pytest.raises(ValueError, match=r"damaged.*encoder"):
+        del file["model/stages"]
+    with pytest.raises(ValueError, match=r"damaged.*stages"):
         adae.Model.load(path)
     with h5py.File(path, "r+") as file:
         file["model/format_version"][()] = 99
@@ -105,9 +106,80 @@ def test_bad_files_are_refused_saying_which(fitted, tmp_path):
         adae.Model.load(path)
 
 
-@pytest.mark.parametrize("version", range(1, model_module.FORMAT_VERSION + 1))
-@pytest.mark.parametrize("recipe", ["cells", "cohort", "paper", "metcc_paper"])
-def test_every_released_format_still_embeds_as_it_did(version, recipe):
-    adata = ad.read_h5ad(FIXTURES / f"v{version}_{recipe}.h5ad")
-    assert adae.Model.from_anndata(adata).settings.recipe == recipe
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.h5ad")), ids=lambda path: path.stem)
+def test_every_released_format_still_embeds_as_it_did(path, tmp_path):
+    adata = ad.read_h5ad(path)
+    model = adae.Model.from_anndata(adata)
+    assert model.settings.recipe == adata.uns["adae"]["settings"]["recipe"]
+    assert model.history.keys() == adata.uns["adae"]["history"].keys()
+    model.save(tmp_path / "m.h5")
+    again = adata.copy()
+    np.testing.assert_allclose(mapped(again, tmp_path / "m.h5"), adata.obsm["X_adae"], atol=1e-4)
+    assert list(again.uns["adae"].get("supervised_by", ())) == list(
+        adata.uns["adae"].get("supervised_by", ())
+    )
     np.testing.assert_allclose(mapped(adata.copy(), adata), adata.obsm["X_adae"], atol=1e-4)
+
+
+def test_a_model_survives_lazy_reading_a_zarr_path_and_concat(tmp_path):
+    adata = cells(300)
+    embedding = quick(adata, label="label")
+    adata.write_zarr(tmp_path / "a.zarr")
+    lazy, joined = (
+        ad.experimental.read_lazy(tmp_path / "a.zarr"),
+        ad.concat([adata[:9], adata[9:]], uns_merge="same"),
+    )
+    assert adae.Model.from_anndata(lazy).genes.names == tuple(adata.var_names)
+    for reference in (lazy, tmp_path / "a.zarr", joined):
+        np.testing.assert_allclose(mapped(adata.copy(), reference), embedding, atol=1e-5)
+
+
+def as_r_returns_it(value):
+    """R has doubles and 32-bit integers only, and no array of one."""
+    if isinstance(value, dict):
+        return {key: as_r_returns_it(item) for key, item in reversed(value.items())}
+    assert not isinstance(value, np.ndarray) or value.dtype in (np.float32, np.float64, np.int32, object)
+    array = np.asfortranarray(value, np.float64 if np.asarray(value).dtype.kind == "f" else None)
+    return array.item() if array.shape == (1,) else array
+
+
+def test_a_model_survives_the_types_of_r():
+    adata = cohort()
+    embedding = quick(adata, protect="label")
+    adata.uns["adae"] = as_r_returns_it(adata.uns["adae"])
+    query = adata.copy()
+    np.testing.assert_allclose(mapped(query, adata), embedding, atol=1e-5)
+    assert list(query.uns["adae"]["supervised_by"]) == ["label"]
+
+
+def test_a_changed_weight_fails_the_checksum(fitted):
+    stored = adae.Model.from_anndata(fitted).to_dict()
+    stored["stages"]["1"]["network"]["weights"]["0"][3, 3] += 1e-3
+    with pytest.raises(ValueError, match="checksum"):
+        adae.Model.from_dict(stored)
+
+
+def test_every_field_of_a_stored_class_has_its_key():
+    for kind, keys in format2.KEYS.items():
+        assert {field.name for field in fields(adae.Model if kind is dict else kind)} == set(keys)
+
+
+def test_saving_never_replaces_what_is_not_a_model(fitted, tmp_path):
+    fitted.write_h5ad(tmp_path / "data.h5ad")
+    (tmp_path / "notes.txt").write_text("keep me")
+    for path in tmp_path.iterdir():
+        before = path.read_bytes()
+        with pytest.raises(FileExistsError, match="not a model file"):
+            adae.Model.from_anndata(fitted).save(path)
+        assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["v1_cells", "v1_cohort"])
+def test_a_model_of_format_1_still_takes_unseen_levels(name):
+    adata = ad.read_h5ad(FIXTURES / f"{name}.h5ad")
+    is_first = (adata.obs["batch"] == "batch_0").to_numpy()
+    query = adata[is_first].copy()
+    query.obs["batch"] = "new"
+    error = mapped(query, adata) - adata.obsm["X_adae"][is_first]
+    assert np.linalg.norm(error) < 0.6 * np.linalg.norm(adata.obsm["X_adae"][is_first])
+    assert query.obs["adae_novelty"].isna().all()

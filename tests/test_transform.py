@@ -74,12 +74,12 @@ def test_a_row_of_a_known_batch_embeds_alone_as_among_the_others(split):
 
 def test_an_unseen_batch_mixes_in_and_the_reference_does_not_move(split):
     reference, query = split[0], bare(split[1])
-    stored = reference.uns["adae"]["adjustment"]["location"].copy()
+    stored = reference.uns["adae"]["checksum"]
     del query.obs["label"]
     both = np.r_[reference.obsm["X_adae"], mapped(query, reference)]
     is_query = np.arange(len(both)) >= reference.n_obs
     assert same_share(both, is_query)[is_query].mean() < 0.55  # 1 unaligned, 0.25 at random
-    np.testing.assert_array_equal(reference.uns["adae"]["adjustment"]["location"], stored)
+    assert adae.Model.from_anndata(reference).to_dict()["checksum"] == stored
     np.testing.assert_allclose(mapped(bare(reference), query), reference.obsm["X_adae"], atol=1e-4)
 
 
@@ -110,6 +110,9 @@ def test_labels_are_not_transferred_through_the_querys_own_fit(split):
     assert (query.obs["label_predicted"].astype(str) == query.obs["label"].astype(str)).mean() > 0.95
 
 
-def test_a_query_without_the_confounder_is_refused(split):
-    with pytest.raises(KeyError, match="'batch' is not in obs"):
-        mapped(annotated(split[1].X), split[0])
+def test_a_query_without_the_batch_column_is_one_unseen_batch(split, caplog):
+    reference, query = split
+    np.testing.assert_allclose(
+        mapped(annotated(query.X), reference), mapped(bare(query), reference), atol=1e-5
+    )
+    assert "taken as one batch" in caplog.text

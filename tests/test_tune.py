@@ -3,8 +3,9 @@ import pandas as pd
 import pytest
 
 import adae
-from adae._core.settings import RECIPES
-from adae.tl import _trial, _tune
+from adae._evaluation import trial as _trial
+from adae._recipes.choice import DEFAULTS
+from adae.tl import _tune
 
 SETTINGS = ["n_latent", "n_clusters", "dropout", "strength"]
 QUICK = {"n_steps": 15, "progress": False}
@@ -20,7 +21,16 @@ def test_the_best_candidate_removes_the_batch_and_keeps_the_signal(cohort, label
     monkeypatch.setattr(_tune, "N_FOLDS", 2)  # the probes are the slow part
     grid = {"n_latent": [2, 16], "strength": [0, 1]} if label is None else {"strength": [0, 1]}
     table = adae.tl.tune(cohort, "batch", label=label, **grid, **QUICK)
-    assert list(table) == [*SETTINGS, "leakage", "signal", "score", "score_sd", "best"]
+    assert list(table) == [
+        *SETTINGS,
+        "leakage",
+        "signal",
+        "score",
+        "leakage_sd",
+        "signal_sd",
+        "score_sd",
+        "best",
+    ]
     assert table["best"].dtype == bool and table["best"].sum() == 1 and not cohort.uns
     assert (table["leakage"][table["strength"] == 0] > 0.8).all()
     best = table.loc[table["best"].idxmax()]
@@ -38,9 +48,9 @@ def test_metcc_needs_no_confounder_and_finds_no_signal_in_shuffled_labels(cohort
     assert adae.tl.tune(cohort, **keywords)["signal"][0] < 0.2
 
 
-@pytest.mark.parametrize("recipe", ["cohort", "cells", "metcc"])
+@pytest.mark.parametrize("recipe", ["cohort", "paper", "metcc"])
 def test_the_default_candidates_change_one_setting_at_a_time(recipe):
-    default = RECIPES[recipe]
+    default = DEFAULTS[recipe]
     table = pd.DataFrame(_tune._candidates(dict.fromkeys(SETTINGS), default, 2000, corrects=True))
     assert table.loc[0, "n_latent"] == default.n_latent and table.loc[0, "strength"] == default.strength
     is_changed = table[1:] != table.loc[0]
@@ -55,7 +65,7 @@ def test_large_data_is_tuned_on_a_sample_with_the_recipe_of_the_whole(monkeypatc
         fits.append((adata.n_obs, keywords["regime"]))
         adae.tl.fit(adata, *args, **keywords)
 
-    monkeypatch.setattr(_trial, "fit", recording)
+    monkeypatch.setattr(adae.tl, "fit", recording)
     monkeypatch.setattr(_trial, "MAX_ROWS", 150)
     adata = adae.datasets.simulate("bulk", n_obs=21_000, n_vars=30)
     table = adae.tl.tune(adata, "batch", n_latent=8, **QUICK)
@@ -77,7 +87,7 @@ def test_large_data_is_tuned_on_a_sample_with_the_recipe_of_the_whole(monkeypatc
     ],
 )
 def test_bad_requests_are_refused_before_any_fit(cohort, monkeypatch, keywords, message):
-    monkeypatch.delattr(_trial, "fit")
+    monkeypatch.setattr(adae.tl, "fit", None)
     cohort.obs["same"] = cohort.obs["batch"]
     with pytest.raises(ValueError, match=message):
         adae.tl.tune(cohort, **{"confounder": "batch", **keywords})

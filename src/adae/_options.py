@@ -3,7 +3,7 @@
 It imports no torch, so that `adae --help` stays quick.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Literal, TypeAlias, get_args
 
@@ -13,6 +13,7 @@ Method: TypeAlias = Literal["adae", "autoencoder", "metcc"]
 Preset: TypeAlias = Literal["paper"]
 Regime: TypeAlias = Literal["cells", "cohort"]
 Loss: TypeAlias = Literal["triplet", "contrastive"]
+Composition: TypeAlias = Literal["unknown", "reference"]
 
 MAX_STRENGTH = 10
 
@@ -34,7 +35,7 @@ class Options:
     n_latent
         Dimensions of the embedding.
     n_clusters
-        Gene clusters.
+        Gene clusters; by default none for cells.
     n_steps
         Training steps.
     dropout
@@ -92,3 +93,27 @@ class Options:
     @property
     def has_regime(self) -> bool:
         return self.preset is None and self.method != "metcc"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options as a fit settled them. `erased` says whether the levels' means were projected out first."""
+
+    recipe: str
+    n_latent: int
+    n_steps: int
+    n_clusters: int | None = None
+    dropout: float = 0.0
+    strength: float = 1.0
+    variational: bool = False
+    loss: str | None = None
+    erased: bool = False
+
+    def overruled_by(self, options: Options) -> "Settings":
+        given = {field.name: getattr(options, field.name, None) for field in fields(self)}
+        return replace(self, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+
+    @property
+    def share_removed(self) -> float:
+        """How much of each estimated effect is subtracted. Strength beyond 1 acts on the adversary."""
+        return min(self.strength, 1.0)

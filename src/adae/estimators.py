@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
-import torch
 from anndata import AnnData
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -16,10 +15,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from adae import tl
 from adae._common import DEFAULT_SEED, Seed, require_key, slot_names
-from adae._core.preparation import MIN_ROWS
 from adae._data.columns import level_name
-from adae._model.model import Model
-from adae._options import Loss, Options, Preset, Regime
+from adae._model.model import Model, reads_levels
+from adae._options import Composition, Loss, Options, Preset, Regime
+from adae._recipes.fitting import MIN_ROWS
+from adae._runtime import Device
 
 #: Columns of `X`, by name or by position.
 Columns: TypeAlias = str | int | Sequence[str | int]
@@ -34,13 +34,15 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     """Wraps arrays in an AnnData. The constructor's parameters are passed on to `tl.fit` by name."""
 
     # Requested by default: under metadata routing a confounder must not get lost on the way.
-    __metadata_request__fit: ClassVar = {"confounder": True}
+    __metadata_request__fit: ClassVar = {"confounder": True, "protect": True, "label": True}
     __metadata_request__transform: ClassVar = {"confounder": True}
 
     confounder: Columns | None
-    device: str | torch.device | None
+    device: Device
 
-    def fit(self, X: Any, y: Any = None, *, confounder: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any = None, *, confounder: Any = None, protect: Any = None, label: Any = None
+    ) -> Self:
         """Fit the model.
 
         Parameters
@@ -51,13 +53,18 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             The classes, for METCC. ADAE ignores it.
         confounder
             A value per row, or a column per confounder, where the confounders are not columns of `X`.
+        protect, label
+            For ADAE, values as in :func:`adae.tl.fit`: a column each to protect, and one of guiding labels.
+            :meth:`transform` needs neither.
         """
-        self._fit(X, y, confounder)
+        self._fit(X, y, confounder, protect, label)
         return self
 
-    def fit_transform(self, X: Any, y: Any = None, *, confounder: Any = None) -> np.ndarray:
+    def fit_transform(
+        self, X: Any, y: Any = None, *, confounder: Any = None, protect: Any = None, label: Any = None
+    ) -> np.ndarray:
         """Fit the model as :meth:`fit` does, and return the rows' float32 embedding."""
-        return self._fit(X, y, confounder)
+        return self._fit(X, y, confounder, protect, label)
 
     def transform(self, X: Any, *, confounder: Any = None) -> np.ndarray:
         """Return the float32 embedding of new rows. An unseen batch is aligned from its rows in `X`.
@@ -71,13 +78,16 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         """
         check_is_fitted(self, "model_")
         adata = self._as_anndata(X, confounder, is_fitting=False)
-        tl.transform(adata, self.model_, device=self.device)
+        tl.transform(
+            adata, self.model_, composition=getattr(self, "composition", "unknown"), device=self.device
+        )
         return adata.obsm[EMBEDDING_KEY]
 
-    def _fit(self, X: Any, y: Any, confounder: Any) -> np.ndarray:
+    def _fit(self, X: Any, y: Any, confounder: Any, protect: Any, label: Any) -> np.ndarray:
         adata = self._as_anndata(X, confounder, is_fitting=True)
         confounders, options = list(adata.obs.columns), self.get_params(deep=False)
         del options["confounder"]
+        options.pop("composition", None)
         for kind in ("categorical", "continuous"):
             options[kind] = [
                 key if isinstance(key, str) else self._name(key) for key in _listed(options[kind])
@@ -86,6 +96,15 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         if isinstance(rng, np.random.RandomState):
             rng = rng.randint(2**31 - 1)
         options |= self._choose_method(adata, y)
+        for role, values in {"protect": protect, "label": label}.items():
+            if values is not None:
+                if role in options:
+                    raise ValueError("METCC takes its labels as y. Leave label= out.")
+                check_consistent_length(adata.X, values)
+                table = _as_table(values, adata.n_obs, role)
+                for name in table.columns:
+                    adata.obs[name] = table[name].array
+                options[role] = list(table.columns) if role == "protect" else table.columns[0]
         tl.fit(adata, confounders, rng=rng, progress=False, **options)
         self.model_ = Model.from_anndata(adata)
         self._n_features_out = adata.obsm[EMBEDDING_KEY].shape[1]
@@ -142,7 +161,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
     def _fitted_names(self, given: list[str]) -> list[str]:
         """What the model calls the confounders that `transform` was given."""
         fitted = self.model_.confounders
-        if set(given) == set(fitted) or (not given and self.model_.adjustment is None):
+        if set(given) == set(fitted) or (not given and not reads_levels(self.model_)):
             return given
         if not given:
             raise ValueError(
@@ -173,8 +192,10 @@ class ADAE(_Transformer):
     ----------
     confounder
         The columns of `X` that hold the confounders, by name or position. They are not features.
-    preset, strength, n_latent, n_clusters, n_steps, dropout, variational, regime, normalize, device
+    preset, strength, n_latent, n_clusters, n_steps, dropout, variational, regime, unlabelled, normalize, device
         As in :func:`adae.tl.fit`.
+    composition
+        As in :func:`adae.tl.transform`.
     categorical, continuous
         Confounders to read as that kind, whatever their values suggest.
     random_state
@@ -198,10 +219,12 @@ class ADAE(_Transformer):
         dropout: float | None = None,
         variational: bool = Options.variational,
         regime: Regime | None = None,
+        unlabelled: object = None,
+        composition: Composition = "unknown",
         categorical: Columns | None = None,
         continuous: Columns | None = None,
         normalize: bool | None = None,
-        device: str | torch.device | None = None,
+        device: Device = None,
         random_state: RandomState = DEFAULT_SEED,
     ) -> None:
         self.confounder = confounder
@@ -213,6 +236,8 @@ class ADAE(_Transformer):
         self.dropout = dropout
         self.variational = variational
         self.regime = regime
+        self.unlabelled = unlabelled
+        self.composition = composition
         self.categorical = categorical
         self.continuous = continuous
         self.normalize = normalize
@@ -260,7 +285,7 @@ class METCC(_Transformer):
         categorical: Columns | None = None,
         continuous: Columns | None = None,
         normalize: bool | None = None,
-        device: str | torch.device | None = None,
+        device: Device = None,
         random_state: RandomState = DEFAULT_SEED,
     ) -> None:
         self.confounder = confounder
@@ -304,14 +329,14 @@ def _column(X: Any, position: int) -> Any:
     return pd.Series(_safe_indexing(X, position, axis=1)).array
 
 
-def _as_table(confounder: Any, n_rows: int) -> pd.DataFrame:
+def _as_table(confounder: Any, n_rows: int, role: str = "confounder") -> pd.DataFrame:
     if confounder is None:
         return pd.DataFrame(index=range(n_rows))
     table = pd.DataFrame(confounder)
     if all(isinstance(name, str) for name in table.columns):
         return table.set_axis(list(table.columns), axis=1)
-    return table.set_axis(_unnamed(table.shape[1]), axis=1)
+    return table.set_axis(_unnamed(table.shape[1], role), axis=1)
 
 
-def _unnamed(n_confounders: int) -> list[str]:
-    return ["confounder"] if n_confounders == 1 else [f"confounder{i}" for i in range(n_confounders)]
+def _unnamed(n_columns: int, role: str = "confounder") -> list[str]:
+    return [role] if n_columns == 1 else [f"{role}{i}" for i in range(n_columns)]

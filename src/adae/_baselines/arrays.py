@@ -19,16 +19,6 @@ def gene_blocks(values: np.ndarray, depth: int = 1) -> Iterator[tuple[slice, np.
         yield genes, values[:, genes].astype(np.float64)
 
 
-def known_mean(values: np.ndarray, axis: int = 0) -> np.ndarray:
-    """The mean of the values that are not NaN, or 0 where there are none."""
-    known = ~np.isnan(values)
-    return values.sum(axis, np.float64, where=known) / np.maximum(known.sum(axis), 1)
-
-
-def fill_missing(values: np.ndarray) -> np.ndarray:
-    return np.where(np.isnan(values), known_mean(values), values)
-
-
 def nonzero(divisor: np.ndarray) -> np.ndarray:
     return np.where(divisor > 0, divisor, 1)
 

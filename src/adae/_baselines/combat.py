@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from adae._baselines.arrays import encode, fill_missing, gene_blocks, known_mean, nonzero
+from adae._baselines.arrays import encode, gene_blocks, nonzero
 from adae._baselines.batches import Batches
 from adae._data.columns import Column
+from adae._data.rows import filled, gene_means
 
 MAX_ITERATIONS = 1000
 TOLERANCE = 1e-7
@@ -36,7 +37,7 @@ def combat(values: np.ndarray, batches: Batches, protected: list[Column]) -> np.
             counts[:, genes].sum(axis=0)
         )
         shifts[:, genes], variances[:, genes] = means - grand_mean[genes], batches.means(squares)
-        pooled, total = known_mean(squares), known_mean((block - known_mean(block)) ** 2)
+        pooled, total = gene_means(squares), gene_means((block - gene_means(block)) ** 2)
         spread[genes] = np.sqrt(np.where(pooled > NEGLIGIBLE * total, pooled, 0))
 
     # A gene without noise shows its shifts exactly: they are not shrunk, and stay out of the priors.
@@ -55,7 +56,7 @@ def combat(values: np.ndarray, batches: Batches, protected: list[Column]) -> np.
     for genes, block in gene_blocks(values):
         kept = grand_mean[genes] + design @ slopes[:, genes]
         rest = (block - kept - shifts[batches.codes, genes]) / scales[batches.codes, genes]
-        result[:, genes] = fill_missing(kept + rest)
+        result[:, genes] = filled(kept + rest)
     return result
 
 
@@ -64,8 +65,8 @@ def _design(protected: list[Column], batches: Batches) -> np.ndarray:
     design = np.hstack([np.empty((len(batches.codes), 0)), *(encode(c, c.levels) for c in protected)])
     if not protected:
         return design
-    design -= known_mean(design)
-    design /= nonzero(np.sqrt(known_mean(design**2)))
+    design -= gene_means(design)
+    design /= nonzero(np.sqrt(gene_means(design**2)))
     within = batches.deviations(design)
     if _rank(within) < _rank(design, among=~np.isnan(within)):
         raise InseparableError
@@ -74,7 +75,7 @@ def _design(protected: list[Column], batches: Batches) -> np.ndarray:
 
 def _rank(design: np.ndarray, among: np.ndarray | bool = True) -> int:
     used = np.where(among, design, np.nan)
-    centered = np.nan_to_num(used - known_mean(used))
+    centered = np.nan_to_num(used - gene_means(used))
     return int(np.linalg.matrix_rank(centered.T @ centered, NEGLIGIBLE * len(design), hermitian=True))
 
 

@@ -15,10 +15,11 @@ from numbers import Integral
 
 import numpy as np
 
-from adae._baselines.arrays import encode, known_mean, nonzero
+from adae._baselines.arrays import encode, nonzero
 from adae._baselines.batches import MIN_BATCH_ROWS
 from adae._common import DEFAULT_SEED, Seed, logger
 from adae._data.columns import Column
+from adae._data.rows import gene_means
 
 EXTRA_FACTORS = 10
 PRIOR_WEIGHT = 0.1
@@ -36,8 +37,8 @@ class _Scaler:
 
     @classmethod
     def fit(cls, values: np.ndarray) -> _Scaler:
-        mean = known_mean(values)
-        return cls(mean, np.sqrt(len(values) * known_mean((values - mean) ** 2)))
+        mean = gene_means(values)
+        return cls(mean, np.sqrt(len(values) * gene_means((values - mean) ** 2)))
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         """Unit sum of squares over the training rows. Missing values and constant columns become 0."""

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
-from adae._common import Keys, as_list, logger, require_key
+from adae._common import Keys, as_list, logger, option, require_key
+from adae._data.groups import is_known
 
-MAX_CODED_LEVELS = 12
-MEASURE_WORDS = frozenset({"age", "bmi", "years", "days", "weeks", "months", "counts", "reads"})
+MAX_CODED_LEVELS, ROWS_PER_CODE = 12, 20
+MEASURE_WORDS = frozenset({"age", "bmi", "years", "days", "weeks", "months", "counts", "genes", "reads"})
 CODE_WORDS = frozenset({"batch", "donor", "id", "lane", "patient", "plate", "run", "sample", "site", "study"})
 
 
@@ -29,9 +31,18 @@ class Column:
 
     @property
     def known(self) -> np.ndarray:
-        return self.values >= 0 if self.is_categorical else ~np.isnan(self.values)
+        return is_known(self.values)
 
-    def take(self, rows: np.ndarray) -> Column:
+    @property
+    def varies(self) -> bool:
+        return bool(self.known.any() and np.ptp(self.values[self.known]))
+
+    def as_series(self) -> pd.Categorical | np.ndarray:
+        return (
+            self.values if self.levels is None else pd.Categorical.from_codes(self.values, list(self.levels))
+        )
+
+    def take(self, rows: np.ndarray | slice) -> Column:
         return replace(self, values=self.values[rows])
 
 
@@ -42,7 +53,7 @@ def read_columns(
     forced = dict.fromkeys(as_list(categorical), True)
     for key in as_list(continuous):
         if key in forced:
-            raise ValueError(f"{key!r} is named in both categorical= and continuous=. Keep one.")
+            raise ValueError(f"{key!r} is named in both {option('categorical')} and {option('continuous')}.")
         forced[key] = False
     for key in forced:
         require_key(key, obs.columns, "obs")
@@ -50,24 +61,37 @@ def read_columns(
 
 
 def read_column(obs: pd.DataFrame, key: str, is_categorical: bool | None = None) -> Column:
+    series = _series(obs, key)
+    if is_categorical is None:
+        is_categorical = _implies_categorical(key, series)
+    return _as_codes(key, series) if is_categorical else Column(key, _as_numbers(key, series), None)
+
+
+def _series(obs: pd.DataFrame, key: str) -> pd.Series:
     require_key(key, obs.columns, "obs")
     series = obs[key]
     if not isinstance(series, pd.Series):
         if isinstance(series, pd.DataFrame):
             raise ValueError(f"obs has {series.shape[1]} columns named {key!r}. Rename or drop all but one.")
         series = obs[[key]].to_memory()[key]  # a lazily read table
-    if series.dtype == object:
-        series = series.infer_objects()
-    if is_categorical is None:
-        is_categorical = _implies_categorical(key, series)
-    return _as_codes(key, series) if is_categorical else Column(key, _as_numbers(key, series), None)
+    return series.infer_objects() if series.dtype == object else series
 
 
-def require_variation(column: Column, role: str) -> None:
+def without_level(obs: pd.DataFrame, keys: Sequence[str], value: object) -> pd.DataFrame:
+    """A table of the columns `keys`, in which `value` is missing."""
+    table = pd.DataFrame({key: _series(obs, key) for key in keys})
+    for key in keys if value is not None else ():
+        codes, distinct = pd.factorize(table[key])
+        is_named = np.array([level_name(found) == level_name(value) for found in distinct] + [False])
+        table[key] = table[key].mask(is_named[codes])
+    return table
+
+
+def require_variation(column: Column, role: str, min_levels: int = 2) -> None:
     """Refuse a column that says nothing, or that names every row; log its missing values."""
     known = column.values[column.known]
     n_distinct = len(column.levels) if column.levels is not None else len(pd.unique(known))
-    if n_distinct < 2:
+    if n_distinct < (min_levels if column.is_categorical else 2):
         raise ValueError(
             f"The {role} {column.name!r} has {'only one level' if n_distinct else 'no values'} in "
             f"{len(column.values)} rows; at least 2 levels are needed. Choose a column that varies."
@@ -75,7 +99,7 @@ def require_variation(column: Column, role: str) -> None:
     if column.is_categorical and n_distinct == len(known):
         raise ValueError(
             f"The {role} {column.name!r} has a level per row ({n_distinct} levels), like an ID column. "
-            "Choose a column that groups the rows, or name it in continuous= if it is a measurement."
+            f"Choose a column that groups the rows, or name it in {option('continuous')} if it is a measurement."
         )
     if n_missing := len(column.values) - len(known):
         logger.warning(
@@ -90,21 +114,16 @@ def _implies_categorical(key: str, series: pd.Series) -> bool:
     distinct = distinct[~np.isnan(distinct)]
     if not len(distinct) or (distinct != np.round(distinct)).any():
         return False
-    words = set(re.findall("[a-z]+", str(key).lower()))
+    words = set(map(str.lower, re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", str(key))))
     if words & (MEASURE_WORDS | CODE_WORDS):
         are_codes = not words & MEASURE_WORDS
     else:
         counts_up = distinct.min() in (0, 1) and len(distinct) >= 0.9 * distinct.max()
-        are_codes = bool(len(distinct) <= MAX_CODED_LEVELS or counts_up)
+        # Levels that are well filled remove a measurement too, whereas a curve through codes removes nothing.
+        are_filled = series.value_counts().median() >= ROWS_PER_CODE
+        are_codes = bool(len(distinct) <= MAX_CODED_LEVELS or counts_up or are_filled)
     kind, other = ("categorical", "continuous") if are_codes else ("continuous", "categorical")
-    logger.warning(
-        "%r holds %d distinct whole numbers and is read as %s; %s=%r overrules.",
-        key,
-        len(distinct),
-        kind,
-        other,
-        key,
-    )
+    logger.warning("%r holds whole numbers and is read as %s; %s overrules.", key, kind, option(other, key))
     return are_codes
 
 

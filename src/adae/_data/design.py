@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -24,8 +23,8 @@ ROWS_FOR_A_CURVE = 100
 @dataclass(frozen=True)
 class Variable:
     name: str
-    levels: tuple[str, ...] | None
-    knots: np.ndarray | None
+    levels: tuple[str, ...] | None = None
+    knots: np.ndarray | None = None
 
     @classmethod
     def of(cls, column: Column) -> Variable:
@@ -54,16 +53,9 @@ class Variable:
         return np.stack([lower, lower + 1], axis=1), weight
 
 
-class Slots(NamedTuple):
-    """For each row, the design columns that it uses and their weights. A missing value weighs nothing."""
-
-    columns: np.ndarray
-    weights: np.ndarray
-
-
 @dataclass(frozen=True)
 class Design:
-    variables: tuple[Variable, ...]
+    variables: tuple[Variable, ...] = ()
 
     @classmethod
     def of(cls, columns: Sequence[Column]) -> Design:
@@ -76,19 +68,23 @@ class Design:
     @property
     def is_continuous(self) -> np.ndarray:
         """Which design columns are knots."""
-        return np.repeat([v.levels is None for v in self.variables], [v.width for v in self.variables])
+        return np.array([v.levels is None for v in self.variables for _ in range(v.width)], bool)
 
-    def slots(self, values: Sequence[np.ndarray]) -> Slots:
-        columns, weights, start = [], [], 0
-        for variable, column in zip(self.variables, values, strict=True):
+    def slots(self, values: Sequence[np.ndarray], n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, the design columns that it uses and their weights. A missing value weighs nothing.
+
+        `values` has an array for each variable, or none at all for a model that reads no confounder.
+        """
+        columns, weights, start = [np.zeros((n_rows, 0))], [np.zeros((n_rows, 0))], 0
+        for variable, column in zip(self.variables, values, strict=False):
             places, shares = variable.slots(column)
             columns.append(places + start)
             weights.append(shares)
             start += variable.width
-        return Slots(np.hstack(columns).astype(np.int64), np.hstack(weights).astype(np.float32))
+        return np.hstack(columns).astype(np.int64), np.hstack(weights).astype(np.float32)
 
-    def matrix(self, values: Sequence[np.ndarray]) -> sparse.csr_array:
-        columns, weights = self.slots(values)
+    def matrix(self, values: Sequence[np.ndarray], n_rows: int) -> sparse.csr_array:
+        columns, weights = self.slots(values, n_rows)
         starts = np.arange(len(columns) + 1) * columns.shape[1]
         return sparse.csr_array((weights.ravel(), columns.ravel(), starts), shape=(len(columns), self.width))
 

@@ -8,100 +8,131 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from adae._common import logger
+from adae._common import logger, option
 from adae._data.groups import indicator
-from adae._data.rows import Block, dense, stored_values, with_values
-from adae._data.scale import DEEP_GENES, Scale, row_totals
+from adae._data.rows import Block, filled, gene_means, row_totals, stored_values, with_values
+from adae._data.scale import DEEP_GENES, Scale
+from adae._data.survey import Survey
 
 SHALLOW_GENE_LIMIT, DEEP_GENE_LIMIT = 2000, 5000
-MIN_COVERAGE = 0.5
+# Genes that a batch lacks are left out, unless fewer than this share would remain.
+MIN_SHARED = 0.25
+# A batch was measured on another panel if it lacks this share of the genes that are detected most, or
+# one that is detected nearly everywhere. Batches of other cell types lacked up to 5% in real data.
+COMMON_GENES, PANEL_GAP, EVERYWHERE = 200, 0.08, 0.95
+MIN_EXPECTED_DETECTIONS, RATED_BATCHES = 3, 30
 
 
 @dataclass(frozen=True)
 class Genes:
-    """The training matrix's genes, those `used`, and each one's `share` of a row's total."""
+    """The training matrix's genes, with the numbers of those `used` and of those `counted` in a row's total.
+
+    `share` is each gene's part of that total, and `detection` the share of a typical batch's rows in which
+    it is not zero.
+    """
 
     names: tuple[str, ...]
     used: np.ndarray
+    counted: np.ndarray
     share: np.ndarray
+    detection: np.ndarray
     scale: Scale
-    standardize_rows: bool
+    standardize_rows: bool = False
 
-    def reader(self, names: pd.Index | None = None) -> Reader:
-        """A reader for a matrix with these gene names; by default, for the training matrix."""
-        own = pd.Index(self.names, dtype=object)
-        given = own if names is None else pd.Index(names.astype(str), dtype=object)
+    @classmethod
+    def choose(cls, survey: Survey, scale: Scale, mask: np.ndarray | None) -> Genes:
+        """The genes in `mask`, or else the most variable, less those that some batch lacks."""
+        sample, is_lacking = survey.sample, np.zeros(survey.rows.n_columns, bool)
+        batches = sorted(survey.batches().values(), key=len, reverse=True)
+        rates = np.sort(
+            [
+                detection_rates(sample[rows])
+                for rows in batches[:RATED_BATCHES] or [np.arange(sample.shape[0])]
+            ],
+            axis=0,
+        )
+        detection, n_rows = rates[len(rates) // 2], sample.shape[0]
+        for rows in batches:
+            is_lacking |= absent_genes(sample[rows], detection, rates[-1])
+        candidates = np.ones_like(is_lacking) if mask is None else mask
+        if is_lacking[candidates].mean() > 1 - MIN_SHARED:
+            is_lacking[:] = False
+        elif n_lacking := is_lacking[candidates].sum():
+            logger.warning("%d genes are zero or NaN throughout some batch, and are left out.", n_lacking)
+        counted, used = np.flatnonzero(~is_lacking), np.flatnonzero(candidates & ~is_lacking)
+        shared, share = select(sample, counted), np.zeros(len(detection), np.float32)
+        if mask is None and len(used) > SHALLOW_GENE_LIMIT:
+            used = used[variable_genes(scale.apply(shared), survey.levels[survey.chosen])]
+        if not survey.n_negative:
+            totals = row_totals(shared)
+            share[counted] = 1 / np.where(totals > 0, totals, np.inf) @ filled(shared) / n_rows
+        return cls(tuple(map(str, survey.gene_names)), used, counted, share, detection, scale)
+
+    def places(self, names: pd.Index) -> np.ndarray:
+        """For each of these genes, its column in a matrix with those `names`, or -1."""
+        own, given = pd.Index(self.names, dtype=object), pd.Index(names.astype(str), dtype=object)
         if own.equals(given):
-            return Reader(self, self.used, np.ones(len(self.used), bool), None, 1.0)
-        _require_unambiguous(own[self.used], own, given)
-        first = np.flatnonzero(~given.duplicated())
-        places = np.append(first, -1)[given[first].get_indexer(own)]
-        present = places[self.used] >= 0
-        _require_coverage(present, own[self.used], given)
-        counted = given.isin(own)
-        covered = float(self.share[places >= 0].sum() / self.share.sum()) if self.share.any() else 1.0
-        columns = places[self.used][present]
-        return Reader(self, columns, present, None if counted.all() else np.flatnonzero(counted), covered)
-
-
-@dataclass(frozen=True)
-class Reader:
-    """Turns raw blocks of one matrix into log-scale values of the used genes that are `present` in it."""
-
-    genes: Genes
-    columns: np.ndarray
-    present: np.ndarray
-    counted: np.ndarray | None
-    covered: float
-
-    def __call__(self, block: Block) -> Block:
-        scale, values = self.genes.scale, _select(block, self.columns)
-        if scale.total is not None:
-            # Extra genes must not dilute a row, nor missing ones inflate it.
-            values = scale.apply(values, row_totals(self.shared(block)) / self.covered)
-        if self.genes.standardize_rows:
-            values = np.ma.masked_invalid(dense(values))
-            values = (values - values.mean(axis=1, keepdims=True)) / (
-                values.std(axis=1, keepdims=True) + 1e-12
+            return np.arange(len(own))
+        if own.equals(pd.Index(np.arange(len(own)).astype(str), dtype=object)) and len(own) != len(given):
+            raise ValueError(
+                f"The model's {len(own)} genes are only numbered, so the {len(given)} genes of the new data "
+                "cannot be matched. Give the same columns in the same order, or name the genes and fit again."
             )
-            return values.astype(np.float32).filled(np.nan)
-        return values
+        twice = given[given.duplicated()].union(own[own.duplicated()])
+        if len(repeated := own[self.used].intersection(given).intersection(twice)):
+            raise ValueError(
+                f"{len(repeated)} of the model's gene names occur twice, such as {list(repeated[:5])}, "
+                "so they cannot be matched. Put the genes in the reference's order, or make the names unique."
+            )
+        first = np.flatnonzero(~given.duplicated())
+        return np.append(first, -1)[given[first].get_indexer(own)]
 
-    def shared(self, block: Block) -> Block:
-        """The raw values of all genes that the training matrix had too."""
-        return block if self.counted is None else block[:, self.counted]
-
-    def fingerprints(self, block: Block) -> np.ndarray:
-        """A 64-bit hash of each raw row, by which a supervised model knows its training rows."""
-        values = sparse.csr_array(_select(block, self.columns))
-        bits = (np.nan_to_num(values.data) + np.float32(0)).view(np.uint32).astype(np.uint64)
-        bits *= np.uint64(0x9E3779B97F4A7C15)
-        keys = np.random.PCG64(0).random_raw(len(self.present)) | np.uint64(1)
-        return with_values(values, bits ^ (bits >> np.uint64(32))) @ keys[self.present]
+    def require_coverage(self, is_absent: np.ndarray, given: pd.Index, where: str) -> None:
+        if (share := is_absent[self.used].mean()) > 0.5:
+            missing = [self.names[gene] for gene in self.used[is_absent[self.used]][:3]]
+            raise ValueError(
+                f"Only {1 - share:.0%} of the model's {len(self.used)} genes have values in {where}; at least "
+                f"50% are needed. It lacks names like {missing}, and has names like {list(given[:3])}. Match "
+                f"by another column with {option('gene_symbols')}, or fit again on the genes that both have."
+            )
 
 
-def _select(block: Block, columns: np.ndarray) -> Block:
+def select(block: Block, columns: np.ndarray) -> Block:
     if np.array_equal(columns, np.arange(block.shape[1])):
         return block
     return block[:, columns] if sparse.issparse(block) else block.take(columns, axis=1)
 
 
-def gene_shares(block: Block) -> np.ndarray:
-    """Each gene's mean share of a row's total."""
-    totals = row_totals(block)
-    weights = np.divide(1 / len(totals), totals, out=np.zeros(len(totals)), where=totals > 0)
-    return weights.astype(np.float32) @ with_values(block, np.nan_to_num(stored_values(block)))
+def detection_rates(block: Block) -> np.ndarray:
+    return gene_means(with_values(block, (abs(stored_values(block)) > 0).astype(np.float32)))
+
+
+def absent_genes(batch: Block, detection: np.ndarray, highest: np.ndarray) -> np.ndarray:
+    """The genes that a batch did not measure, given their usual and highest detection in other batches.
+
+    They are NaN throughout, or zero throughout as after an outer join. Zeros count only if genes that
+    nearly every kind of cell expresses are among them: a sorted batch lacks markers, but not those.
+    """
+    n_rows = batch.shape[0]
+    is_absent = (detection_rates(batch) == 0) & (highest * n_rows >= MIN_EXPECTED_DETECTIONS)
+    is_common = detection >= np.quantile(detection, 1 - np.clip(COMMON_GENES / len(detection), 0.1, 0.4))
+    is_nan = with_values(batch, np.isnan(stored_values(batch))).sum(axis=0) == n_rows
+    is_gap = is_absent & is_common & (detection * n_rows >= 3 * MIN_EXPECTED_DETECTIONS)
+    has_gaps = is_gap.sum() > max(1, PANEL_GAP * is_common.sum()) or (detection[is_gap] > EVERYWHERE).any()
+    return is_nan | is_absent if has_gaps else is_nan
 
 
 def variable_genes(values: Block, levels: np.ndarray) -> np.ndarray:
     """The genes that vary most within the levels, among log-scale `values`."""
     n_rows, n_genes = values.shape
-    detected = np.count_nonzero(stored_values(values)) / n_rows
-    is_deep = detected >= min(DEEP_GENES, 0.6 * n_genes)
+    is_deep = np.count_nonzero(stored_values(values)) / n_rows >= min(DEEP_GENES, 0.6 * n_genes)
     limit = DEEP_GENE_LIMIT if is_deep else SHALLOW_GENE_LIMIT
     if n_genes <= limit:
         return np.arange(n_genes)
-    mean, score = _within_level_moments(values, levels)
+    values, members = filled(values).astype(np.float64), indicator(levels).T.tocsr()
+    sums, mean = members @ values, gene_means(values)
+    between = 1 / np.maximum(members.sum(axis=1), 1) @ (sums * sums)
+    score = (((values * values).sum(axis=0) - between) / n_rows).clip(0)
     if not is_deep and (varies := score > 0).any():
         # Sampling noise ties a sparse gene's variance to its mean: judge it against genes of like mean.
         moments = pd.DataFrame(np.log(np.c_[abs(mean), score] + 1e-9))
@@ -109,39 +140,3 @@ def variable_genes(values: Block, levels: np.ndarray) -> np.ndarray:
         expected = np.exp(np.interp(moments[0], trend[0], trend[1]))
         score = np.where(varies, (score - expected) / np.sqrt(expected), -np.inf)
     return np.sort(np.argsort(-score, kind="stable")[:limit])
-
-
-def _within_level_moments(values: Block, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each gene's mean and pooled variance, over the values that are not NaN."""
-    members = indicator(np.unique(levels, return_inverse=True)[1]).T.tocsr().astype(np.float64)
-    stored = stored_values(values)
-    filled = with_values(values, np.nan_to_num(stored))
-    counts = members.sum(axis=1)[:, None]
-    if np.isnan(stored).any():
-        counts = counts - dense(members @ with_values(values, np.isnan(stored)))
-    sums = dense(members @ filled)
-    squares = np.ones(len(levels)) @ with_values(values, np.square(stored_values(filled), dtype=np.float64))
-    total = np.maximum(counts.sum(axis=0), 1)
-    variance = (squares - (sums**2 / np.maximum(counts, 1)).sum(axis=0)) / total
-    return sums.sum(axis=0) / total, variance.clip(0)
-
-
-def _require_unambiguous(used: pd.Index, own: pd.Index, given: pd.Index) -> None:
-    repeated = used.intersection(given).intersection(given[given.duplicated()].union(own[own.duplicated()]))
-    if len(repeated):
-        raise ValueError(
-            f"{len(repeated)} of the model's gene names occur twice, such as {list(repeated[:5])}, "
-            "so they cannot be matched. Put the genes in the reference's order, or make the names unique."
-        )
-
-
-def _require_coverage(present: np.ndarray, used: pd.Index, given: pd.Index) -> None:
-    found = f"{present.sum()} of the model's {len(used)} genes ({present.mean():.0%}) are in the new data"
-    if present.mean() < MIN_COVERAGE:
-        raise ValueError(
-            f"Only {found}; at least {MIN_COVERAGE:.0%} are needed. The model has names like "
-            f"{list(used[~present][:3])}, the new data like {list(given[:3])}. Set var_names to the "
-            "same kind of name (symbols or Ensembl IDs), or fit again on the genes that both have."
-        )
-    if not present.all():
-        logger.warning("%s; the others are filled with the reference mean.", found)

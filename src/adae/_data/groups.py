@@ -50,17 +50,22 @@ def group_sizes(codes: np.ndarray) -> np.ndarray:
 
 
 def indicator(codes: np.ndarray, n_levels: int | None = None) -> sparse.csr_array:
-    """Rows by levels, with a one for each row's code."""
-    shape = (len(codes), int(codes.max()) + 1 if n_levels is None else n_levels)
-    return sparse.csr_array((np.ones(len(codes), np.float32), codes, np.arange(len(codes) + 1)), shape=shape)
+    """Rows by levels, with a one for each row's code and nothing for a missing one."""
+    shape = (len(codes), max(int(codes.max()), 0) + 1 if n_levels is None else n_levels)
+    ones = (codes >= 0).astype(np.float32)
+    return sparse.csr_array((ones, codes.clip(0), np.arange(len(codes) + 1)), shape=shape)
 
 
 def group_means(values: np.ndarray, codes: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
     """A row for each code from 0 to the largest; zero where a code is unused. Float32 stays float32."""
     if values.ndim == 1:
         return group_means(values[:, None], codes, weights)[:, 0]
-    rows = indicator(codes)
-    if weights is not None:
-        rows.data = weights
-    means = rows.T @ values / np.maximum(rows.sum(axis=0), 1e-12)[:, None]
-    return means.astype(np.result_type(values, np.float32))
+    weights = (codes >= 0) * (np.float32(1) if weights is None else weights)
+    totals = np.bincount(codes := codes.clip(0), weights)
+    sums = sparse.csc_array((weights, codes, np.arange(len(codes) + 1)), (len(totals), len(codes))) @ values
+    return (sums / np.maximum(totals, 1e-12)[:, None]).astype(np.result_type(values, np.float32))
+
+
+def group_medians(values: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """For each row, the median of those that share its code."""
+    return pd.Series(values).groupby(codes).transform("median").to_numpy()

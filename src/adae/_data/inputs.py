@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from adae._common import require_key, slot_names
+from adae._common import option, require_key, slot_names
 
 #: A boolean column of `var`, a mask, `None` for every gene, or "auto": `highly_variable` if it exists.
 MaskVar: TypeAlias = str | np.ndarray | pd.Series | Literal["auto"] | None
@@ -16,10 +16,12 @@ MaskVar: TypeAlias = str | np.ndarray | pd.Series | Literal["auto"] | None
 
 def choose_matrix(adata: AnnData, layer: str | None = None, obsm: str | None = None) -> tuple[Any, pd.Index]:
     """The matrix that `layer=` or `obsm=` names, and the names of its columns."""
+    if hasattr(adata, "mod"):
+        raise TypeError(f'A MuData holds the modalities {list(adata.mod)}. Give one, as in mdata["rna"].')
     if not isinstance(adata, AnnData):
         raise TypeError(f"Expected an AnnData, not {type(adata).__name__}. For plain arrays use adae.ADAE.")
     if layer is not None and obsm is not None:
-        raise ValueError(f"Both layer={layer!r} and obsm={obsm!r} are given. Choose one input.")
+        raise ValueError(f"Both {option('layer', layer)} and {option('obsm', obsm)} are given. Choose one.")
     if obsm is not None:
         require_key(obsm, adata.obsm, "obsm")
         matrix = adata.obsm[obsm]
@@ -31,7 +33,8 @@ def choose_matrix(adata: AnnData, layer: str | None = None, obsm: str | None = N
     matrix = adata.X
     if matrix is None:
         raise ValueError(
-            f"adata.X is None. Choose the input with layer= (one of {list(adata.layers)}) or obsm=."
+            f"adata.X is None. Choose the input with {option('layer')} (one of {list(adata.layers)}) or "
+            f"{option('obsm')}."
         )
     return matrix, adata.var_names
 
@@ -41,8 +44,10 @@ def choose_genes(adata: AnnData, mask_var: MaskVar, obsm: str | None = None) -> 
     is_auto = isinstance(mask_var, str) and mask_var == "auto"
     if obsm is not None:
         if not is_auto and mask_var is not None:
-            raise ValueError("mask_var= selects genes, which an obsm= input does not have. Leave one out.")
-        return None
+            raise ValueError(
+                f"{option('mask_var')} selects genes, which {option('obsm')} lacks. Leave one out."
+            )
+        return np.ones(adata.obsm[obsm].shape[-1], bool)
     if mask_var is None:
         return np.ones(adata.n_vars, bool)
     if is_auto:
@@ -53,7 +58,9 @@ def choose_genes(adata: AnnData, mask_var: MaskVar, obsm: str | None = None) -> 
     if isinstance(mask_var, str):
         require_key(mask_var, adata.var.columns, "var")
         name, mask_var = f"var[{mask_var!r}]", adata.var[mask_var]
-    return checked_mask(mask_var, name, adata.n_vars, "genes", " mask_var=None uses every gene.")
+    return checked_mask(
+        mask_var, name, adata.n_vars, "genes", f" {option('mask_var', None)} uses every gene."
+    )
 
 
 def checked_mask(values: Any, name: str, size: int, unit: str, remedy: str = "") -> np.ndarray:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, TypeAlias, TypeVar
 
@@ -11,11 +11,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from adae._runtime import advance, in_parallel
+
 #: Float32 rows, dense or CSR. A block may share memory with the user's matrix: never write to one.
 Block: TypeAlias = Any
 T = TypeVar("T")
 
-BLOCK_ROWS = 8192
+BLOCK_ROWS = 4096
 BLOCK_VALUES = 2**22
 # CSC on disk is read whole for every band of rows, so its bands are this many blocks tall.
 CSC_BAND_BLOCKS = 8
@@ -26,7 +28,7 @@ DASK_WAVE_ROWS = 2**21
 class Rows:
     """A dense, sparse, backed, zarr or Dask matrix, read a bounded block at a time."""
 
-    def __init__(self, matrix: Any, n_threads: int = 1) -> None:
+    def __init__(self, matrix: Any) -> None:
         if isinstance(matrix, pd.DataFrame):
             matrix = matrix.to_numpy(np.float32, na_value=np.nan)
         elif sparse.issparse(matrix):
@@ -36,8 +38,9 @@ class Rows:
                 f"The input must be a matrix of real numbers, not {matrix.dtype} of shape {matrix.shape}."
             )
         self._matrix = matrix
-        self.n_threads = n_threads
         self.is_distributed = hasattr(matrix, "to_delayed")
+        self.is_in_memory = isinstance(matrix, np.ndarray) or sparse.issparse(matrix)
+        self.is_sparse = hasattr(getattr(matrix, "_meta", matrix), "format")
         self.n_rows, self.n_columns = (int(size) for size in matrix.shape)
         if not self.n_rows or not self.n_columns:
             raise ValueError(
@@ -54,18 +57,16 @@ class Rows:
         """
         return (self._apply_dask if self.is_distributed else self._apply_local)(function, aligned, subset)
 
-    def map(
-        self, function: Callable[..., np.ndarray], *aligned: Any, subset: np.ndarray | None = None
-    ) -> np.ndarray:
-        """The results of `apply`, each with a row per row, written into one array."""
-        result, start = np.empty(0), 0
-        for part in self.apply(function, *aligned, subset=subset):
-            if start == 0:
-                n_rows = self.n_rows if subset is None else len(subset)
-                result = np.empty((n_rows, *part.shape[1:]), part.dtype)
-            result[start : start + len(part)] = part
+    def map(self, function: Callable[..., Any], *aligned: Any, subset: np.ndarray | None = None) -> Any:
+        """The results of `apply`, which have a row per row, in one array; or in one each, for tuples."""
+        results, start, n_rows = [], 0, self.n_rows if subset is None else len(subset)
+        for found in self.apply(function, *aligned, subset=subset):
+            parts = found if isinstance(found, tuple) else (found,)
+            results = results or [np.empty((n_rows, *part.shape[1:]), part.dtype) for part in parts]
+            for result, part in zip(results, parts, strict=True):
+                result[start : start + len(part)] = part
             start += len(part)
-        return result
+        return tuple(results) if isinstance(found, tuple) else results[0]
 
     def take(self, subset: np.ndarray | None = None) -> Block:
         """The chosen rows in memory."""
@@ -76,14 +77,20 @@ class Rows:
     ) -> Iterator[T]:
         def run(job: tuple[int, int, np.ndarray | None, list]) -> T:
             start, stop, chosen, parts = job
+            if chosen is not None and len(chosen) < stop - start and self.is_in_memory:
+                return _run(function, self._matrix[start + chosen], None, parts)
             return _run(function, self._read(start, stop), chosen, parts)
 
-        jobs = _jobs([*range(0, self.n_rows, self._block_rows()), self.n_rows], aligned, subset)
-        if self.n_threads == 1 or len(jobs) == 1:
-            yield from map(run, jobs)
-            return
-        with ThreadPoolExecutor(self.n_threads) as pool:
-            yield from pool.map(run, jobs)
+        height = self._block_rows()
+        starts = (
+            subset[::height].tolist()
+            if self.is_in_memory and subset is not None
+            else range(0, self.n_rows, height)
+        )
+        jobs = _jobs([*starts, self.n_rows], aligned, subset)
+        for result in in_parallel(run, jobs):
+            advance(1 / len(jobs))
+            yield result
 
     def _apply_dask(
         self, function: Callable[..., T], aligned: tuple, subset: np.ndarray | None
@@ -102,6 +109,7 @@ class Rows:
         for tasks in waves.values():
             for results in dask.compute(*tasks):
                 yield from results
+            advance(1 / len(waves))
 
     def _block_rows(self) -> int:
         matrix, layout = self._matrix, getattr(self._matrix, "format", None)
@@ -115,12 +123,9 @@ class Rows:
     def _read(self, start: int, stop: int) -> Any:
         matrix = self._matrix
         if sparse.issparse(matrix):
-            # Slicing, and the constructor too, would copy the values.
             first, last = matrix.indptr[start], matrix.indptr[stop]
-            block = sparse.csr_array((stop - start, self.n_columns), dtype=matrix.dtype)
-            block.data, block.indices = matrix.data[first:last], matrix.indices[first:last]
-            block.indptr = matrix.indptr[start : stop + 1] - first
-            return block
+            starts = matrix.indptr[start : stop + 1] - first
+            return _csr(matrix.data[first:last], matrix.indices[first:last], starts, self.n_columns)
         if getattr(matrix, "format", None) == "csc":
             width = max(1, BLOCK_VALUES * 16 // self.n_rows)
             return sparse.hstack(
@@ -158,7 +163,7 @@ def _run(function: Callable[..., T], raw: Any, chosen: np.ndarray | None, parts:
         block = raw if isinstance(raw, sparse.csr_array) else sparse.csr_array(raw.tocsr())
         if block.dtype != np.float32:
             block = with_values(block, block.data.astype(np.float32))
-        block = block if chosen is None else block[chosen]
+        block = block if chosen is None or len(chosen) == block.shape[0] else block[chosen]
         if not block.has_canonical_format:
             block = block.copy()
             block.sum_duplicates()
@@ -170,6 +175,13 @@ def _run(function: Callable[..., T], raw: Any, chosen: np.ndarray | None, parts:
 def _run_chunk(function: _Opaque, chunk: Any, job: _Opaque) -> list:
     chosen, parts = job.value
     return list(Rows(chunk).apply(function.value, *parts, subset=chosen))
+
+
+def _csr(values: np.ndarray, columns: np.ndarray, starts: np.ndarray, width: int) -> sparse.csr_array:
+    """Slicing a matrix, and the constructor too, would copy these arrays."""
+    block = sparse.csr_array((len(starts) - 1, width), dtype=values.dtype)
+    block.data, block.indices, block.indptr = values, columns, starts
+    return block
 
 
 def stack(blocks: list[Block]) -> Block:
@@ -191,5 +203,66 @@ def stored_values(block: Block) -> np.ndarray:
 def with_values(block: Block, values: np.ndarray) -> Block:
     """A block of the same pattern with other `stored_values`."""
     if sparse.issparse(block):
-        return sparse.csr_array((values, block.indices, block.indptr), shape=block.shape)
+        return _csr(values, block.indices, block.indptr, block.shape[1])
     return values
+
+
+def per_value(block: Block, by_row: np.ndarray) -> np.ndarray:
+    """A number for each row, shaped to go with the block's `stored_values`."""
+    by_row = by_row.astype(np.float32)
+    if not np.ptp(by_row):
+        return by_row[0]
+    return np.repeat(by_row, np.diff(block.indptr)) if sparse.issparse(block) else by_row[:, None]
+
+
+def logged(block: Block, factors: np.ndarray) -> Block:
+    """`log1p` of each row times its factor. NumPy's own `log1p` and `expm1` take seven times as long."""
+    values = stored_values(block) * per_value(block, factors)
+    values += 1
+    return with_values(block, np.log(values, out=values))
+
+
+def unlogged(block: Block, bases: np.ndarray | float = math.e) -> Block:
+    values = stored_values(block) * per_value(block, np.log(np.atleast_1d(bases)))
+    np.exp(values, out=values)
+    values -= 1
+    return with_values(block, values)
+
+
+def filled(block: Block, by_gene: np.ndarray | None = None) -> Block:
+    """The block with each NaN replaced by its gene's value: by default, the gene's mean."""
+    values = stored_values(block)
+    if not np.isnan(values.min(initial=0)):
+        return block
+    by_gene = gene_means(block) if by_gene is None else by_gene
+    fill = by_gene[block.indices] if sparse.issparse(block) else by_gene
+    return with_values(block, np.where(np.isnan(values), fill, values))
+
+
+def gene_means(block: Block) -> np.ndarray:
+    """Each gene's mean over the values that are not NaN, or 0 where there is none."""
+    values, n_known = stored_values(block), block.shape[0]
+    if np.isnan(values.min(initial=0)):
+        n_known = np.maximum(n_known - with_values(block, np.isnan(values)).sum(axis=0), 1)
+        block = with_values(block, np.nan_to_num(values))
+    sums = block.sum(axis=0) if sparse.issparse(block) else block.sum(axis=0, dtype=np.float64)
+    return (sums / n_known).astype(np.result_type(values, np.float32))
+
+
+def row_totals(block: Block) -> np.ndarray:
+    """Each row's sum over the values that are not NaN."""
+    totals = block.sum(axis=1)
+    return (
+        row_totals(filled(block, np.zeros(block.shape[1], np.float32))) if np.isnan(totals).any() else totals
+    )
+
+
+def compact(block: Block) -> Block:
+    """CSR if mostly zeros, otherwise dense, so that a result never depends on how rows were stored."""
+    n_values = np.count_nonzero(stored_values(block))
+    if n_values >= 0.5 * np.prod(block.shape):
+        return dense(block)
+    block = sparse.csr_array(block, copy=n_values < stored_values(block).size)
+    if n_values < block.nnz:
+        block.eliminate_zeros()
+    return block

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
+from adae._common import option
 from adae._data.columns import Column
 from adae._data.groups import renumber
 
@@ -12,6 +15,7 @@ TABLE_ROWS = 12
 TABLE_COLUMNS = 8
 #: Differences below this share of a column's range are rounding.
 ROUNDING = 1e-5
+MIN_NESTED_LEVELS = 4
 
 
 def require_separable(protected: Column, confounders: list[Column]) -> None:
@@ -21,20 +25,32 @@ def require_separable(protected: Column, confounders: list[Column]) -> None:
     candidates = [[confounder] for confounder in confounders] + [confounders] * (len(confounders) > 1)
     for candidate in candidates:
         target, *causes = _complete_rows([protected, *candidate])
-        if len(target.values) and np.ptp(target.values) > 0 and _determines(causes, target):
+        if target.varies and _determines(causes, target):
             names = " and ".join(repr(cause.name) for cause in causes)
             raise ValueError(
                 f"The protected column {protected.name!r} is fully determined by {names} in all "
                 f"{len(target.values)} rows that have these values, so one cannot be kept while the other is "
-                f"removed. Leave it out of protect=, or add samples that break the tie.\n"
+                f"removed. Leave it out of {option('protect')}, or add samples that break the tie.\n"
                 f"{cross_table(protected, candidate)}"
             )
+
+
+def nesting(protected: Column, confounders: Sequence[Column]) -> Column | None:
+    """The confounder whose levels each hold one protected value, with several levels to each value."""
+    for confounder in sorted((c for c in confounders if c.levels), key=lambda c: -len(c.levels or ())):
+        target, cause = _complete_rows([protected, confounder])
+        if target.varies and _determines([cause], target):
+            by_level = target.values[np.unique(cause.values, return_index=True)[1]]
+            n_levels = np.unique(by_level, return_counts=True)[1].min()
+            if n_levels >= 2 if target.is_categorical else len(by_level) >= MIN_NESTED_LEVELS:
+                return confounder
+    return None
 
 
 def cross_table(protected: Column, confounders: list[Column]) -> str:
     """Counts by level as short text; for continuous columns, their ranges by level."""
     columns = _complete_rows([*confounders, protected])
-    frame = pd.DataFrame({column.name: _readable(column) for column in columns})
+    frame = pd.DataFrame({column.name: column.as_series() for column in columns})
     groups = [column.name for column in columns if column.is_categorical]
     if not groups:
         table = frame.drop_duplicates()
@@ -51,10 +67,6 @@ def cross_table(protected: Column, confounders: list[Column]) -> str:
 def _complete_rows(columns: list[Column]) -> list[Column]:
     known = np.logical_and.reduce([column.known for column in columns])
     return [column.take(known) for column in columns]
-
-
-def _readable(column: Column) -> pd.Categorical | np.ndarray:
-    return pd.Categorical.from_codes(column.values, column.levels) if column.is_categorical else column.values
 
 
 def _determines(causes: list[Column], target: Column) -> bool:

@@ -1,90 +1,105 @@
-"""One checking pass over every row, and bounded samples in one layout."""
+"""One checking pass over every row, which collects a sample on the way."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from adae._common import logger
-from adae._data.rows import Block, Rows, dense, stack, stored_values
-from adae._data.scale import Scale
+from adae._common import logger, option
+from adae._data.columns import Column
+from adae._data.design import joint_levels
+from adae._data.groups import members
+from adae._data.rows import Block, Rows, compact, stack, stored_values
+from adae._data.sampling import rows_within_budget, sample_rows
 
-SAMPLE_BYTES = 2**27
+SAMPLE_ROWS = 3000
+#: Fewer rows tell too little of a batch's scale, or of the genes that it lacks.
+MIN_BATCH_ROWS = 10
 
 
-class Survey(NamedTuple):
+@dataclass(frozen=True)
+class Survey:
+    """Checked `rows`, the joint `levels` of the confounders, and the raw `sample` at the `chosen` rows."""
+
+    rows: Rows
+    row_names: pd.Index
+    gene_names: pd.Index
+    confounders: Sequence[Column]
+    levels: np.ndarray
+    chosen: np.ndarray
     sample: Block
     n_negative: int
+    #: The value furthest from zero, and its row and column.
+    extreme: tuple[float, int, int]
 
-    def require_fit_for(self, scale: Scale) -> None:
-        if scale.total is not None and self.n_negative:
+    @classmethod
+    def of(
+        cls,
+        rows: Rows,
+        row_names: pd.Index,
+        gene_names: pd.Index,
+        confounders: Sequence[Column],
+        rng: np.random.Generator,
+        size: int = SAMPLE_ROWS,
+    ) -> Survey:
+        """Refuses infinite values, and reports NaN."""
+        levels = joint_levels(confounders, rows.n_rows)
+        budget = rows_within_budget(rows.take(np.arange(min(64, rows.n_rows))))
+        chosen, is_chosen = sample_rows(levels, min(size, budget), rng), np.zeros(rows.n_rows, bool)
+        is_chosen[chosen] = True
+        # A matrix on disk gives up its sample in this same pass.
+        found = rows.apply(_inspect, is_chosen & (not rows.is_in_memory), np.arange(rows.n_rows))
+        parts, n_negative, n_nan, infinite, extremes = zip(*found, strict=True)
+        if len(columns := np.concatenate(infinite)):
             raise ValueError(
-                f"The input is read as counts, but {self.n_negative} of its values are negative. "
-                "Bring all batches to one scale, or fit with normalize=False if they are not counts."
+                f"The input has {len(columns)} infinite values (or values beyond float32), in genes such as "
+                f"{gene_names[np.unique(columns)[:5]].tolist()}. They often come from log(0): use log1p, or "
+                "set them to NaN."
             )
-
-
-def survey(rows: Rows, names: pd.Index, chosen: np.ndarray) -> Survey:
-    """Refuse infinite values, report NaN, and collect the `chosen` rows on the way."""
-    is_chosen = np.zeros(rows.n_rows, bool)
-    is_chosen[chosen] = True
-    parts, n_negative, n_nan, infinite = zip(*rows.apply(_inspect, is_chosen), strict=True)
-    if len(columns := np.concatenate(infinite)):
-        examples = names[np.unique(columns)[:5]].tolist()
-        raise ValueError(
-            f"The input has {len(columns)} infinite values (or values beyond float32), in genes such as "
-            f"{examples}. They often come from log(0): use log1p, or set them to NaN."
+        if (share := sum(n_nan) / rows.n_rows / rows.n_columns) == 1:
+            raise ValueError(f"All values of the input are NaN. Choose another input with {option('layer')}.")
+        if share:
+            logger.warning("%d values (%.3g%%) are NaN and are imputed.", sum(n_nan), 100 * share)
+        sample, extreme = (
+            compact(rows.take(chosen) if rows.is_in_memory else stack(list(parts))),
+            max(extremes, key=lambda place: abs(place[0])),
         )
-    if sum(n_nan) == rows.n_rows * rows.n_columns:
-        raise ValueError(f"All {sum(n_nan)} values of the input are NaN. Choose another input with layer=.")
-    if sum(n_nan):
-        share = sum(n_nan) / rows.n_rows / rows.n_columns
-        logger.warning(
-            "%d values (%.3g%%) are NaN and are imputed with the training mean.", sum(n_nan), 100 * share
-        )
-    return Survey(one_layout(stack(list(parts))), sum(n_negative))
+        return cls(rows, row_names, gene_names, confounders, levels, chosen, sample, sum(n_negative), extreme)
+
+    def batches(self) -> dict[int, np.ndarray]:
+        """For each level that is large enough to judge, its rows of the sample."""
+        levels = self.levels[self.chosen]
+        return {int(levels[rows[0]]): rows for rows in members(levels) if len(rows) >= MIN_BATCH_ROWS}
+
+    def name(self, level: int) -> str:
+        """The level as a message calls it."""
+        row = np.argmax(self.levels == level)
+        named = [f"{c.name} {c.as_series()[row]!r}" for c in self.confounders if c.is_categorical]
+        return ", ".join(named) or "the input"
 
 
-def _inspect(block: Block, is_chosen: np.ndarray) -> tuple[Block, int, int, np.ndarray]:
+def _inspect(block: Block, is_chosen: np.ndarray, numbers: np.ndarray) -> tuple:
     values, n_nan, infinite = stored_values(block), 0, np.empty(0, int)
-    smallest, largest = values.min(initial=0), values.max(initial=0)
-    if not np.isfinite([smallest, largest]).all():
+    sample = (
+        compact(block[np.flatnonzero(is_chosen)])
+        if is_chosen.any()
+        else np.zeros((0, block.shape[1]), np.float32)
+    )
+    if not values.size:
+        return sample, 0, 0, infinite, (0.0, 0, 0)
+    low, high = values.argmin(), values.argmax()
+    if not np.isfinite([values.flat[low], values.flat[high]]).all():
         n_nan, places = int(np.isnan(values).sum()), np.nonzero(np.isinf(values))[-1]
-        infinite = block.indices[places] if sparse.issparse(block) else places
-    n_negative = 0 if smallest >= 0 else int((values < 0).sum())
-    return _compact(block[np.flatnonzero(is_chosen)]), n_negative, n_nan, infinite
-
-
-def sample(rows: Rows, read: Callable[[Block], Block], chosen: np.ndarray) -> Block:
-    """The `chosen` rows, after `read`."""
-    return one_layout(stack(list(rows.apply(partial(_read_compactly, read), subset=chosen))))
-
-
-def _read_compactly(read: Callable[[Block], Block], block: Block) -> Block:
-    return _compact(read(block))
-
-
-def rows_within_budget(block: Block) -> int:
-    """How many rows like these fit a sample's memory."""
-    bytes_per_row = min(8 * np.count_nonzero(stored_values(block)) / block.shape[0], 4 * block.shape[1])
-    return int(SAMPLE_BYTES / max(bytes_per_row, 1))
-
-
-def one_layout(block: Block) -> Block:
-    """CSR if mostly zeros, otherwise dense, so that a fit never depends on how rows were stored."""
-    block = _compact(block)
+        infinite, values = block.indices[places] if sparse.issparse(block) else places, np.nan_to_num(values)
+        low, high = values.argmin(), values.argmax()
+    place = low if -values.flat[low] > values.flat[high] else high
     if sparse.issparse(block):
-        block.eliminate_zeros()
-        block.sort_indices()
-    return block
-
-
-def _compact(block: Block) -> Block:
-    """A copy or a dense block, whichever layout is smaller."""
-    is_sparse = np.count_nonzero(stored_values(block)) < 0.5 * np.prod(block.shape)
-    return sparse.csr_array(block, copy=True) if is_sparse else dense(block)
+        row, column = np.searchsorted(block.indptr, place, side="right") - 1, block.indices[place]
+    else:
+        row, column = divmod(place, block.shape[1])
+    n_negative = int((values < 0).sum()) if values.flat[low] < 0 else 0
+    return sample, n_negative, n_nan, infinite, (float(values.flat[place]), int(numbers[row]), int(column))

@@ -31,6 +31,14 @@ def read_model(adata: AnnData, key: str | None) -> Model:
     return Model.from_anndata(adata, key=key)
 
 
+def column_kinds(model: Model) -> dict[str, bool]:
+    """Whether each column of the fit was categorical. Format 1 kept that for the confounders only."""
+    labels = {
+        name: name not in model.continuous_labels for name in model.labels if model.reference is not None
+    }
+    return labels | {variable.name: variable.levels is not None for variable in model.design.variables}
+
+
 def fits_behind(adata: AnnData, embedding: str) -> list[str]:
     """The keys of `uns` in which `fit` or `transform` stored what made `obsm[embedding]`."""
     names = [model for key, model in map(slot_names, (None, embedding)) if key == embedding]
@@ -45,9 +53,9 @@ def read_as_fitted(
     keys = as_list([*as_list(embeddings), *adata.obsm])
     for key in (fit for embedding in keys for fit in fits_behind(adata, embedding)):
         with suppress(ValueError):  # another tool's entry
-            for variable in read_model(adata, key).design.variables:
-                if variable.name in as_list(names) and variable.name not in as_levels + as_numbers:
-                    (as_numbers if variable.levels is None else as_levels).append(variable.name)
+            for name, is_categorical in column_kinds(read_model(adata, key)).items():
+                if name in as_list(names) and name not in as_levels + as_numbers:
+                    (as_levels if is_categorical else as_numbers).append(name)
     return read_columns(adata.obs, names, categorical=as_levels, continuous=as_numbers)
 
 

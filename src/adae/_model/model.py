@@ -1,55 +1,51 @@
-"""The fitted model and its one stored format."""
+"""The fitted model."""
 
 from __future__ import annotations
 
-import io
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import h5py
 import numpy as np
+import torch
 from anndata import AnnData
-from anndata.io import read_elem, write_elem
 
-from adae._common import slot_names
-from adae._core.adjustment import Adjustment
-from adae._core.closing import Pass
-from adae._core.features import Features
-from adae._core.networks import Network
-from adae._core.settings import Settings
-from adae._core.storage import from_plain, to_plain
-from adae._core.training import History
+from adae._common import DEFAULT_SEED, Keys, as_list, option, slot_names
 from adae._data.design import Design
 from adae._data.genes import Genes
-from adae._files import atomic_path
+from adae._data.rows import Block
+from adae._mapping.annotation import Annotation
+from adae._mapping.novelty import Reference
+from adae._model import files, format2
+from adae._options import Settings
+from adae._stages.base import Slots, Stage, apply
+from adae._stages.encoder import Encoder
+from adae._stages.label_guide import LabelGuide
+from adae._stages.projection import Projection
+from adae._train.loop import History
+from adae._train.networks import Network
 
-FORMAT = "adae-model"
-FORMAT_VERSION = 1
-HDF5_SIGNATURE = b"\x89HDF"
 
-
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Model:
     """A fitted model: all that :func:`adae.tl.transform` needs, and no row of the training data.
 
     Get one from :meth:`from_anndata` or :meth:`load`. `method`, `settings` and `history` say how it was
-    fitted; the other fields are the stages of the embedding and are not public.
+    fitted; the other fields are not public.
     """
 
     method: str
     settings: Settings
     genes: Genes
-    design: Design
-    features: Features
-    encoder: Network
-    history: History
-    adjustment: Adjustment | None = None
-    closing: tuple[Pass, ...] = ()
-    damping: np.ndarray | None = None
+    stages: tuple[Stage, ...]
+    design: Design = field(default_factory=Design)
+    history: History = field(default_factory=dict)
+    reference: Reference | None = None
+    annotations: tuple[Annotation, ...] = ()
     labels: tuple[str, ...] = ()
+    continuous_labels: tuple[str, ...] = ()
+    unlabelled: str | None = None
     fingerprints: np.ndarray | None = None
     layer: str | None = None
     obsm: str | None = None
@@ -66,56 +62,82 @@ class Model:
         return [variable.name for variable in self.design.variables]
 
     @classmethod
-    def from_anndata(cls, adata: AnnData, *, key: str | None = None) -> Model:
-        """The model that :func:`adae.tl.fit` left in `adata.uns`; `key` is that call's `key_added`."""
+    def from_anndata(cls, adata: AnnData, *, key: str | None = None, labels: Keys | None = None) -> Model:
+        """The model that :func:`adae.tl.fit` left in `adata.uns`; `key` is that call's `key_added`.
+
+        The model also carries the `obs` columns named in `labels`, as centroids of a few rows each, so that
+        :func:`adae.tl.transfer_labels` needs no AnnData.
+        """
         name = slot_names(key)[1]
         if name not in adata.uns:
             raise ValueError(
-                f"There is no model in uns[{name!r}]. Run adae.tl.fit first, or give its key_added as key=."
+                f"There is no model in uns[{name!r}]. Run adae.tl.fit first, or give its key_added as {option('key')}."
             )
-        return cls.from_dict(adata.uns[name], source=f"uns[{name!r}]")
+        model, rng = (
+            cls.from_dict(adata.uns[name], source=f"uns[{name!r}]"),
+            np.random.default_rng(DEFAULT_SEED),
+        )
+        added = [
+            Annotation.of(adata, label, model.design, model.unlabelled, key, rng).condensed(rng)
+            for label in as_list(labels)
+        ]
+        return replace(model, annotations=tuple({a.name: a for a in (*model.annotations, *added)}.values()))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, key: str | None = None) -> Model:
-        """Read a file that :meth:`save` wrote, or only the model of a fitted h5ad file."""
-        path = Path(path).expanduser()
-        with path.open("rb") as file:
-            if file.read(4) != HDF5_SIGNATURE:
-                raise ValueError(f"{path} is not an adae model: it is not an HDF5 file.")
-        try:
-            with h5py.File(path, "r") as file:
-                places = [place for place in ("model", f"uns/{slot_names(key)[1]}") if place in file]
-                stored = read_elem(file[places[0]]) if places and "format" in file[places[0]] else None
-        except (OSError, RuntimeError, KeyError) as error:
-            raise ValueError(f"{path} is truncated or damaged ({error}). Copy or save it again.") from error
-        return cls.from_dict(stored, source=str(path))
+        """Read a file that :meth:`save` wrote, or only the model of a fitted h5ad file or zarr folder."""
+        return cls.from_dict(files.read(path, slot_names(key)[1]), source=str(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one HDF5 file. A file already at `path` is replaced only once the new one is complete."""
-        # Built in memory: HDF5 crashes the process when a write to a full disk fails.
-        image = io.BytesIO()
-        with h5py.File(image, "w") as file:
-            write_elem(file, "model", self.to_dict())
-        with atomic_path(path) as scratch:
-            scratch.write_bytes(image.getvalue())
+        """Write one HDF5 file. Only a model file is ever replaced, and only once the new one is complete."""
+        files.write(path, self.to_dict())
 
     def to_dict(self) -> dict[str, Any]:
         """The stored form: nested dicts of arrays and scalars."""
-        return {"format": FORMAT, "format_version": FORMAT_VERSION, **to_plain(self)}
+        return format2.write(self)
 
     @classmethod
     def from_dict(cls, stored: Any, *, source: str = "The mapping") -> Model:
         """The inverse of :meth:`to_dict`; `source` names the value in error messages."""
-        if not isinstance(stored, Mapping) or str(stored.get("format")) != FORMAT:
-            raise ValueError(f"{source} is not an adae model. Models come from adae.tl.fit or Model.save.")
-        try:
-            if (version := int(stored["format_version"])) > FORMAT_VERSION:
-                raise ValueError(
-                    f"{source} is in a newer format (version {version}); this adae reads up to "
-                    f"version {FORMAT_VERSION}. Upgrade adae."
-                )
-            return from_plain(cls, stored)
-        except KeyError as error:
-            raise ValueError(
-                f"{source} is damaged: it lacks {error}. Fit or save the model again."
-            ) from error
+        return cls(**format2.read(stored, source))
+
+
+def projection(model: Model) -> Projection:
+    assert isinstance(model.stages[0], Projection)
+    return model.stages[0]
+
+
+def network(model: Model) -> Network:
+    last = model.stages[-1]
+    stages = last.stages if isinstance(last, LabelGuide) else model.stages
+    return next(stage.network for stage in stages if isinstance(stage, Encoder))
+
+
+def reads_levels(model: Model) -> bool:
+    """METCC, the published encoder and a plain autoencoder need no confounder to embed a row."""
+    return any(stage.reads_levels for stage in model.stages)
+
+
+def share_a_space(one: Model, other: Model) -> bool:
+    return np.array_equal(network(one).weights[0], network(other).weights[0])
+
+
+def embed_block(model: Model, device: torch.device, values: Block, *confounders: np.ndarray) -> np.ndarray:
+    """`confounders` are in the model's design."""
+    embedding = (
+        apply(model.stages, values, Slots.of(model.design, confounders, values.shape[0], device))
+        .cpu()
+        .numpy()
+    )
+    if not np.isfinite(embedding.sum()):
+        raise FloatingPointError(
+            "The embedding is not finite; nothing was written. Check the input for extreme values."
+        )
+    return embedding
+
+
+def judged_genes(model: Model, values: Block, confounders: Sequence[np.ndarray]) -> Block:
+    """The genes in which novelty is judged: a cohort's without its levels' effects, and others as they are."""
+    if not (first := projection(model)).reads_levels:
+        return values
+    return first.deviations(values, Slots.of(model.design, confounders, values.shape[0])).numpy()

@@ -4,20 +4,20 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from cyclopts import App, CycloptsError, Parameter
 
 import adae
 from adae._common import as_list, logger, require_key, slot_names
 from adae._io.outputs import TEXT_FORMATS, has_format, staged, write_table
+from adae._options import Composition
 from adae.cli import _flags as flag
 from adae.cli._flags import Fitting, Scoring, Text, given
 
 app = App(name="adae", help=adae.__doc__, version=adae.__version__, help_format="plaintext")
 app.default_parameter = Parameter(negative_iterable=())
 FORMATS = (".h5ad", *TEXT_FORMATS)
-Composition = Literal["unknown", "reference"] | None
 FITTING, SCORING = Fitting(), Scoring()
 
 
@@ -47,6 +47,7 @@ def fit(
     """Learn an embedding that is free of the confounders. The defaults are those of adae.tl.fit."""
     if save_labels and not save_model:
         raise ValueError("--save-labels puts labels in a model file. Add --save-model FILE.")
+    _require_model_path(save_model)
     with (
         staged(output, data, samples, formats=FORMATS) as scratch,
         staged(save_model, data, samples, output) as model_file,
@@ -103,7 +104,7 @@ def transform(
     output: flag.Output,
     samples: flag.Samples = None,
     label: Annotated[Text, Parameter(help="Also predict this column of the reference.")] = None,
-    composition: Annotated[Composition, Parameter(help="The case mix of an unseen cohort.")] = None,
+    composition: Annotated[Composition | None, Parameter(help="The case mix of an unseen cohort.")] = None,
     known: Annotated[Text, Parameter(help="A column with the protected label of controls.")] = None,
     gene_symbols: Annotated[Text, Parameter(help="Match genes by this column of their annotation.")] = None,
     save_model: flag.SaveModel = None,
@@ -114,7 +115,8 @@ def transform(
 ) -> None:
     """Embed new samples in a fitted model's space, without refitting."""
     keywords = given(composition=composition, known=known, gene_symbols=gene_symbols, key=key, rng=rng)
-    named = [*_confounders(reference, key), *as_list(known)] if samples else None
+    named = [*adae.Model.load(reference, key=key).confounders, *as_list(known)] if samples else None
+    _require_model_path(save_model)
     with (
         staged(output, data, samples, reference, formats=FORMATS) as scratch,
         staged(save_model, data, samples, reference, output) as model_file,
@@ -122,7 +124,7 @@ def transform(
     ):
         adae.tl.transform(adata, reference, **keywords, **given(layer=layer, device=device))
         if label:
-            adae.tl.transfer_labels(adata, reference, label, **keywords)
+            adae.tl.transfer_labels(adata, reference, label, **given(key=key, rng=rng))
         if model_file:
             adae.Model.from_anndata(adata, key=key).save(model_file)
         predictions = [f"{label}_predicted", f"{label}_confidence"] if label else []
@@ -171,11 +173,11 @@ def _open(data: Path, samples: Path | None = None, *roles: flag.Names, named: fl
     return open_input(data, Sheet(samples, guessed, named or ()) if samples else None)
 
 
-def _confounders(reference: Path, key: Text) -> list[str]:
-    if not reference.is_dir():
-        return adae.Model.load(reference, key=key).confounders
-    with _open(reference) as (adata, *_):
-        return adae.Model.from_anndata(adata, key=key).confounders
+def _require_model_path(path: Path | None) -> None:
+    from adae._model.files import require_replaceable
+
+    if path is not None:
+        require_replaceable(path)
 
 
 def _write(adata: Any, store: Any, key: Text, path: Path, columns: Sequence[str] = ()) -> None:

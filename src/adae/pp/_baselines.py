@@ -13,7 +13,7 @@ from adae._data.columns import Column, read_columns, require_variation
 from adae._data.inputs import choose_matrix, require_writable
 from adae._data.rows import Rows, dense
 from adae._data.separability import cross_table, require_separable
-from adae._data.survey import survey
+from adae._data.survey import Survey
 
 
 def center(
@@ -213,7 +213,7 @@ def _require_room_for(columns: list[Column]) -> None:
 
 
 def _load(rows: Rows, adata: AnnData) -> np.ndarray:
-    survey(rows, adata.var_names, np.array([0]))
+    Survey.of(rows, adata.obs_names, adata.var_names, [], np.random.default_rng(DEFAULT_SEED), size=1)
     return rows.map(dense)
 
 

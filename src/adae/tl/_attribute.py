@@ -10,14 +10,22 @@ from anndata import AnnData
 from numpy.typing import ArrayLike
 
 from adae._common import DEFAULT_SEED, Seed, logger, slot_names
-from adae._core.attribution import affordable_pairs, along_the_change, draw_baselines, expected_gradients
-from adae._core.embedding import own_torch_state
 from adae._data.design import joint_levels
 from adae._data.inputs import checked_mask, require_writable
-from adae._data.rows import dense
-from adae._data.survey import sample
+from adae._data.rows import BLOCK_VALUES, dense, gene_means, stored_values, with_values
+from adae._expression.attribution import (
+    affordable_pairs,
+    along_the_change,
+    draw_baselines,
+    expected_gradients,
+)
+from adae._expression.correction import Correction
+from adae._expression.effects import Shifts
 from adae._extras import import_extra
-from adae.tl._correct import Source, gene_effects, gene_model, known_confounders, removes_something
+from adae._mapping.query import Query
+from adae._model.model import reads_levels
+from adae._runtime import own_state
+from adae.tl._correct import gene_model, open_fitted, removes_something
 
 CONTINUOUS_BINS, ROWS_PER_BIN = 10, 10
 
@@ -60,11 +68,11 @@ def attribute(
     import_extra("captum.attr", "explain")
     if adata.n_obs < 2:
         raise ValueError(f"Attributions compare rows with each other, but there are only {adata.n_obs}.")
-    with own_torch_state():
-        source, everyone = Source.open(adata, model, layer, generator), np.arange(adata.n_obs)
-        importance = _summarised(source, everyone, everyone, along_the_change, generator)
-        has_effects = removes_something(model) and source.varies()
-        moved = gene_effects(source, None, generator)[1] if has_effects else None
+    with own_state():
+        query, everyone = open_fitted(adata, model, layer, generator), np.arange(adata.n_obs)
+        importance = _summarised(query, everyone, everyone, along_the_change, generator)
+        has_effects = removes_something(model) and any(column.varies for column in query.confounders)
+        moved = _moved(query, generator) if has_effects else None
     adata, prefix = adata.copy() if copy else adata, slot_names(key)[1]
     adata.varm[f"{prefix}_attribution"] = importance
     if moved is not None:
@@ -101,11 +109,27 @@ def attribute_difference(
     """
     model, generator = gene_model(adata, key), np.random.default_rng(rng)
     chosen, others = _row_numbers(adata, rows, "rows"), _row_numbers(adata, baseline, "baseline")
-    with own_torch_state():
+    with own_state():
         signed = _summarised(
-            Source.open(adata, model, layer, generator), chosen, others, np.positive, generator
+            open_fitted(adata, model, layer, generator), chosen, others, np.positive, generator
         )
     return pd.DataFrame(signed, index=adata.var_names)
+
+
+def _moved(query: Query, rng: np.random.Generator) -> np.ndarray:
+    """For each gene, the root mean square of the whole effect on the log scale, over a sample of the rows."""
+    correction, survey = Correction.estimate(query, None, rng), query.source.survey
+    is_shifted = isinstance(correction.effects, Shifts)
+    n_parts = survey.sample.shape[0] * survey.sample.shape[1] // BLOCK_VALUES * is_shifted + 1
+    squares, codes = np.zeros(survey.rows.n_columns, np.float32), query.codes()
+    for part in np.array_split(np.arange(len(survey.chosen)), min(n_parts, len(survey.chosen))):
+        rows = survey.chosen[part]
+        before, after = correction.on_log_scale(
+            survey.sample[part], survey.levels[rows], *(c[rows] for c in codes)
+        )
+        change = after - before
+        squares += gene_means(with_values(change, np.square(stored_values(change)))) * len(part)
+    return np.sqrt(squares / len(survey.chosen)) / query.model.settings.share_removed
 
 
 def _row_numbers(adata: AnnData, mask: ArrayLike, name: str) -> np.ndarray:
@@ -113,17 +137,17 @@ def _row_numbers(adata: AnnData, mask: ArrayLike, name: str) -> np.ndarray:
 
 
 def _summarised(
-    source: Source,
+    query: Query,
     rows: np.ndarray,
     candidates: np.ndarray,
     measure: Callable[[np.ndarray], np.ndarray],
     rng: np.random.Generator,
 ) -> np.ndarray:
     """All genes by latent dimensions: the mean `measure` of the attributions of a sample of `rows`."""
-    model, read = source.model, source.read
-    columns = [] if model.adjustment is None else known_confounders(source.adata, model)
+    model, source = query.model, query.source
+    columns = query.confounders if reads_levels(model) else []
     n_bins = int(np.clip(len(candidates) // ROWS_PER_BIN, 1, CONTINUOUS_BINS))
-    levels = joint_levels(columns, source.rows.n_rows, n_bins)
+    levels = joint_levels(columns, query.adata.n_obs, n_bins)
     has_baseline = np.isin(levels[rows], levels[candidates])
     if not has_baseline.any():
         raise ValueError(
@@ -137,10 +161,13 @@ def _summarised(
     needed, places = np.unique(
         np.r_[rows, draw_baselines(levels, rows, candidates, rng)], return_inverse=True
     )
-    values, baselines = np.split(dense(sample(source.rows, read, needed))[places], 2)
-    confounders = [column.values[rows] for column in columns]
-    by_dimension = expected_gradients(model, read.present, values, baselines, confounders)
+    values, baselines = np.split(dense(source.take(needed))[places], 2)
+    confounders = [codes[rows] for codes in query.codes()[: len(columns)]]
+    by_dimension = expected_gradients(model, values, baselines, confounders)
     used = np.stack([measure(attributions).mean(axis=0) for attributions in by_dimension], axis=1)
-    result = np.zeros((source.rows.n_columns, used.shape[1]), np.float32)
-    result[read.columns] = used
+    result, places = (
+        np.zeros((query.adata.n_vars, used.shape[1]), np.float32),
+        source.read.places[model.genes.used],
+    )
+    result[places[places >= 0]] = used[places >= 0]
     return result

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from anndata import AnnData
 from tqdm.auto import tqdm
 
 from adae._common import DEFAULT_SEED, Keys, Seed
 from adae._data.groups import as_codes
 from adae._data.inputs import MaskVar
-from adae._metrics.prediction import Metric, Predictor, draw_folds, logistic, neighbours, outcomes, score
-from adae.tl._trial import Trial, require_classes, require_folds
+from adae._evaluation.prediction import Metric, Predictor, logistic, neighbours, outcomes, score
+from adae._evaluation.trial import Trial, require_classes, require_folds
+from adae._runtime import Device
 
 N_FOLDS = 4
 N_BINS = 5
@@ -30,6 +30,9 @@ def cross_validate(
     *,
     methods: Keys = ("pca", "metcc"),
     options: Mapping[str, Any] | None = None,
+    protect: Keys | None = None,
+    groups: str | None = None,
+    unlabelled: object = None,
     categorical: Keys | None = None,
     continuous: Keys | None = None,
     normalize: bool | None = None,
@@ -37,7 +40,7 @@ def cross_validate(
     obsm: str | None = None,
     mask_var: MaskVar = "auto",
     rng: Seed = DEFAULT_SEED,
-    device: str | torch.device | None = None,
+    device: Device = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Score how well the label and each confounder are predicted from each method's embedding.
@@ -57,7 +60,11 @@ def cross_validate(
         five bins of equal size.
     methods, options
         As in :func:`generalization`.
-    categorical, continuous, normalize, layer, obsm, mask_var, rng, device, progress
+    protect
+        As in :func:`fit`, for AD-AE, which sees it in the training folds only.
+    groups
+        An `obs` column of subjects with several rows each, which are then never split between folds.
+    unlabelled, categorical, continuous, normalize, layer, obsm, mask_var, rng, device, progress
         As in :func:`fit`.
 
     Returns
@@ -69,29 +76,17 @@ def cross_validate(
     if not isinstance(label, str):
         raise ValueError(f"Name one obs column as label, not {label!r}.")
     generator, options = np.random.default_rng(rng), options or {}
-    trial = Trial.draw(
-        adata,
-        confounder,
-        label,
-        categorical=categorical,
-        continuous=continuous,
-        normalize=normalize,
-        layer=layer,
-        obsm=obsm,
-        mask_var=mask_var,
-        rng=generator,
-        device=device,
-    )
+    trial = Trial.draw(**dict[str, Any](locals(), rng=generator))
     require_classes(trial.labels, "cross_validate")
     approaches, (classes,) = trial.approaches(methods, options), trial.labels
     require_folds(classes, N_FOLDS)
-    folds, seed = draw_folds(classes.values, N_FOLDS, generator), int(generator.integers(2**31))
+    folds, seed = trial.folds(classes.values, N_FOLDS, generator), int(generator.integers(2**31))
     runs, records = list(product(approaches, range(N_FOLDS))), []
     for name, fold in tqdm(runs, desc="cross_validate", unit="fit", disable=not progress):
         embedding = trial.embed(approaches[name], folds != fold, seed, options, classes)
         records += [{"method": name, **record} for record in _scores(trial, embedding, folds == fold)]
-    groups = pd.DataFrame(records).groupby(["method", "target", "classifier", "metric"], sort=False)
-    summary = groups.agg(score=("score", "mean"), score_sd=("score", "std"), chance=("chance", "first"))
+    folds_alike = pd.DataFrame(records).groupby(["method", "target", "classifier", "metric"], sort=False)
+    summary = folds_alike.agg(score=("score", "mean"), score_sd=("score", "std"), chance=("chance", "first"))
     return summary.reset_index()
 
 

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from functools import partial
 
 import numpy as np
-import torch
 from anndata import AnnData
+from tqdm.auto import tqdm
 
-from adae._common import DEFAULT_SEED, Keys, Seed, as_list
-from adae._core.embedding import block_threads, choose_device, embed, own_torch_state
-from adae._core.fitting import Fit
-from adae._core.preparation import prepare
-from adae._data.columns import Column, read_columns, require_variation
-from adae._data.design import Design
+from adae._common import DEFAULT_SEED, Keys, Seed, as_list, logger, option
+from adae._data.columns import Column, level_name, read_columns, require_variation, without_level
 from adae._data.inputs import MaskVar, choose_genes, choose_matrix, require_writable
 from adae._data.rows import Rows
-from adae._data.separability import require_separable
-from adae._options import Loss, Method, Options, Preset, Regime
+from adae._data.separability import nesting, require_separable
+from adae._data.source import Source
+from adae._model.model import embed_block, reads_levels
+from adae._numerics.linear import CPU
+from adae._options import Loss, Method, Options, Preset, Regime, Settings
+from adae._recipes.fitting import fit_model, open_training_rows
+from adae._runtime import Device, choose_device, own_state, progress_bar
 from adae.tl._slots import write_result
+
+#: Three passes over the rows, the linear stages, and the training.
+N_PARTS = 5
 
 
 def fit(
@@ -28,6 +36,7 @@ def fit(
     method: Method = Options.method,
     label: str | None = None,
     protect: Keys | None = None,
+    unlabelled: object = None,
     preset: Preset | None = None,
     strength: float = Options.strength,
     n_latent: int | None = None,
@@ -45,7 +54,7 @@ def fit(
     mask_var: MaskVar = "auto",
     key_added: str | None = None,
     rng: Seed = DEFAULT_SEED,
-    device: str | torch.device | None = None,
+    device: Device = None,
     progress: bool = True,
     copy: bool = False,
 ) -> AnnData | None:
@@ -60,17 +69,22 @@ def fit(
     method
         `"adae"`; `"autoencoder"`, the same without any correction; or `"metcc"`, which learns from `label`.
     label
-        For METCC, the `obs` column of classes. Rows without one are embedded all the same.
+        An `obs` column of classes, such as cell types, which guides the default method and trains METCC.
+        It may be missing for most rows, and wrong for some.
     protect
-        `obs` columns of biology that must stay although it is unevenly spread over the confounders.
+        `obs` columns of biology that must stay although it is unevenly spread over the confounders,
+        or although each donor has one condition. It stays as far as the data support an effect.
+    unlabelled
+        A value of `label` or `protect` that counts as missing, such as `"Unknown"`.
     preset
         `"paper"` gives the published network, loss and schedule of `method`.
     strength
         How hard to correct, from 0 (not at all) to 10. Higher values leak less and keep less signal.
     n_latent
-        Dimensions of the embedding: by default 32 for cells and 50 for a cohort.
+        Dimensions of the embedding: by default 50 for a cohort, and from 24 to 128 for cells, rising
+        with their number. Never more than the data have.
     n_clusters
-        Gene clusters: by default 1,000. Fewer genes are not clustered.
+        Gene clusters: by default 1,000 for a cohort and none for cells. Fewer genes are not clustered.
     n_steps
         Training steps; for AD-AE's `preset="paper"`, alternations.
     dropout
@@ -95,9 +109,9 @@ def fit(
     rng
         A seed or a generator. The same seed gives the same result on one CPU machine.
     device
-        Where to train and embed: by default CUDA if there is one.
+        Where to train and embed: `"cpu"`, `"cuda"`, `"cuda:N"` or `"mps"`. By default CUDA if it works.
     progress
-        Show a progress bar.
+        Show a progress bar, and a line with the recipe, scale, genes and column kinds that were chosen.
     copy
         Return a changed copy and leave `adata` as it is.
 
@@ -106,63 +120,99 @@ def fit(
     `None`, or the copy. Writes `obsm["X_adae"]` (float32) and the model with its loss history in
     `uns["adae"]`.
     """
-    options = Options(**{name: value for name, value in locals().items() if name in Options.__annotations__})
+    given = locals()
+    options = Options(**{field.name: given[field.name] for field in fields(Options)})
     matrix, names = choose_matrix(adata, layer, obsm)
     require_writable(adata, key_added, obsm, copy=copy)
     if obsm is not None and normalize is None:
         options = replace(options, normalize=False)
-    rows = Rows(matrix, block_threads())
-    mask = choose_genes(adata, mask_var, obsm)
-    if obsm is not None:
-        mask = np.ones(rows.n_columns, bool)
-    _require_roles(method, as_list(confounder), label, as_list(protect))
-    confounders, protected = (
-        read_columns(adata.obs, keys, categorical=categorical, continuous=continuous)
-        for keys in (confounder, protect)
+    rows, mask = Rows(matrix), choose_genes(adata, mask_var, obsm)
+    _require_roles(options, as_list(confounder), label, as_list(protect))
+    confounders = read_columns(adata.obs, confounder, categorical=categorical, continuous=continuous)
+    seen = [*as_list(label), *as_list(protect)]
+    given_kinds = [[key for key in as_list(keys) if key in seen] for keys in (categorical, continuous)]
+    table = without_level(adata.obs, seen, unlabelled)
+    labels, protected = (
+        read_columns(table, keys, categorical=given_kinds[0], continuous=given_kinds[1])
+        for keys in (label, protect)
     )
-    for column in confounders:
-        require_variation(column, "confounder")
-    Design.of(confounders)  # refuses too many levels before any row is read
-    for column in protected:
-        require_variation(column, "protected column")
-        require_separable(column, confounders)
-    classes = None if label is None else _read_label(adata, label)
+    _require_design(confounders, labels, protected)
     generator, device = np.random.default_rng(rng), choose_device(device)
 
-    with own_torch_state():
-        pool = prepare(rows, names, mask, confounders, classes, options, generator)
-        model = Fit(method, pool, confounders, protected, classes, generator, device, progress).run()
-        read, seen = model.genes.reader(), (*as_list(label), *as_list(protect))
-        fingerprints = np.unique(rows.map(read.fingerprints, subset=pool.rows)) if seen else None
-        model = replace(model, labels=seen, fingerprints=fingerprints, layer=layer, obsm=obsm)
-        del pool
-        embedding = embed(model, rows, read, [column.values for column in confounders], device)
-    return write_result(adata, embedding, model, key_added, supervised_by=seen, copy=copy)
+    with own_state(), progress_bar(N_PARTS, show=progress):
+        source, settings = open_training_rows(
+            rows, adata.obs_names, names, mask, confounders, options, generator
+        )
+        _announce(source, settings, [*confounders, *labels, *protected], progress=progress)
+        model = fit_model(source, settings, method, protected, next(iter(labels), None), generator, device)
+        codes = [column.values for column in confounders] if reads_levels(model) else []
+        embedding = source.map(partial(embed_block, model, CPU if rows.is_distributed else device), *codes)
+    settings = replace(model.settings, n_latent=embedding.shape[1])
+    model = replace(
+        model,
+        settings=settings,
+        layer=layer,
+        obsm=obsm,
+        unlabelled=None if unlabelled is None else level_name(unlabelled),
+    )
+    return write_result(adata, embedding, model, key_added, supervised_by=model.labels, copy=copy)
 
 
-def _require_roles(method: str, confounders: list[str], label: str | None, protected: list[str]) -> None:
+def _require_roles(options: Options, confounders: list[str], label: str | None, protected: list[str]) -> None:
+    method, metcc = options.method, option("method", "metcc")
     if method == "adae" and not confounders:
         raise ValueError(
-            "Name the obs column to remove, as in confounder='batch', or use method='autoencoder'."
+            f"Name the obs column to remove, as in {option('confounder', 'batch')}, or use "
+            f"{option('method', 'autoencoder')}."
         )
     if method == "metcc" and label is None:
-        raise ValueError("method='metcc' learns from labels: name their obs column with label=.")
-    if method != "metcc" and label is not None:
-        raise ValueError(f"label= is for method='metcc'. To keep this biology, use protect={label!r}.")
+        raise ValueError(f"{metcc} learns from labels: name their obs column with {option('label')}.")
+    if label is not None and (method == "autoencoder" or (method == "adae" and options.preset)):
+        raise ValueError(
+            f"{option('label')} guides the default method and {metcc}, but no other. Leave it out."
+        )
     if method != "adae" and protected:
         raise ValueError(
-            f"protect= is for method='adae'; method={method!r} subtracts nothing to protect from."
+            f"{option('protect')} is for {option('method', 'adae')}: {method!r} subtracts nothing."
         )
     if both := [key for key in (*protected, label) if key in confounders]:
         raise ValueError(f"{both} cannot be both removed as a confounder and kept. Name each column once.")
 
 
-def _read_label(adata: AnnData, label: str) -> Column:
-    (column,) = read_columns(adata.obs, label)
-    if not column.is_categorical:
-        raise ValueError(
-            f"METCC needs classes, but the label {label!r} is continuous. Bin it, for instance with "
-            "pandas.qcut, or convert it with .astype('category')."
-        )
-    require_variation(column, "label")
-    return column
+def _require_design(confounders: list[Column], labels: list[Column], protected: list[Column]) -> None:
+    for column in confounders:
+        require_variation(column, "confounder", min_levels=1)
+        if not column.varies:
+            logger.warning(
+                "%r has one level: there is nothing to remove, but later batches can be aligned.", column.name
+            )
+    for column in protected:
+        require_variation(column, "protected column")
+        # Donors may be nested in a condition, but no coarser confounder may be the condition itself.
+        others = [c for c in confounders if nesting(column, [c]) is None]
+        for candidate in [others] if len(others) == len(confounders) else [[c] for c in others]:
+            require_separable(column, candidate)
+    for column in labels:
+        if not column.is_categorical:
+            raise ValueError(
+                f"A label needs classes, but {column.name!r} is continuous. Bin it, for instance with "
+                "pandas.qcut, or convert it with .astype('category')."
+            )
+        require_variation(column, "label")
+
+
+def _announce(source: Source, settings: Settings, columns: Sequence[Column], *, progress: bool) -> None:
+    """Say in one line what was decided: to the logger if it shows it, and otherwise beside the bar."""
+    genes = source.read.genes
+    kinds = [
+        f"{c.name!r} {'continuous' if c.levels is None else f'with {len(c.levels)} levels'}" for c in columns
+    ]
+    parts = [
+        f"{settings.recipe} recipe",
+        str(genes.scale),
+        f"{len(genes.used)} of {len(genes.names)} genes",
+        *kinds,
+    ]
+    logger.info("%s", line := f"Fitting: {'; '.join(parts)}.")
+    if progress and not logger.isEnabledFor(logging.INFO):
+        tqdm.write(line, file=sys.stderr)

@@ -9,20 +9,23 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import torch
 from anndata import AnnData
 from tqdm.auto import tqdm
 
 from adae._common import DEFAULT_SEED, Keys, Seed, as_list, logger, require_key
 from adae._data.columns import Column, level_name
 from adae._data.inputs import MaskVar
-from adae._metrics.prediction import Metric, draw_folds, elastic_net, outcomes, score
-from adae.tl._trial import Approach, Trial, require_folds, varies
+from adae._evaluation.prediction import Metric, elastic_net, outcomes, score
+from adae._evaluation.trial import Approach, Trial, require_folds
+from adae._options import Composition
+from adae._runtime import Device
 
 #: One of these folds is the internal test set.
 N_FOLDS = 5
 MIN_TRAINING_ROWS = 8
 MAX_DOMAINS = 50
+#: Scores of the calls themselves. A shift of all predictions spoils these, and leaves an area as it is.
+CALLS: tuple[Metric, ...] = ("balanced_accuracy", "brier")
 
 
 def generalization(
@@ -36,6 +39,10 @@ def generalization(
     held_out: Keys | None = None,
     fit_on_all: bool = False,
     options: Mapping[str, Any] | None = None,
+    protect: Keys | None = None,
+    groups: str | None = None,
+    unlabelled: object = None,
+    composition: Composition = "unknown",
     categorical: Keys | None = None,
     continuous: Keys | None = None,
     normalize: bool | None = None,
@@ -43,7 +50,7 @@ def generalization(
     obsm: str | None = None,
     mask_var: MaskVar = "auto",
     rng: Seed = DEFAULT_SEED,
-    device: str | torch.device | None = None,
+    device: Device = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Measure how well a label learned in some domains is predicted in a domain that was left out.
@@ -76,14 +83,21 @@ def generalization(
         done where holding a domain out would leave a single one.
     options
         Settings of :func:`fit` for every method, such as `{"n_latent": 20}`.
-    categorical, continuous, normalize, layer, obsm, mask_var, rng, device, progress
+    protect
+        As in :func:`fit`, for AD-AE. It is then fitted on neither set of scored rows, and may protect `label`.
+    composition
+        As in :func:`transform`, for the held-out domain.
+    groups
+        An `obs` column of subjects with several rows each, which are then never split between folds.
+    unlabelled, categorical, continuous, normalize, layer, obsm, mask_var, rng, device, progress
         As in :func:`fit`.
 
     Returns
     -------
     A row per `method`, held-out `domain` and `label`, with the `metric`, the means over seeds `internal`,
     `external` and `gap`, their standard deviations `internal_sd`, `external_sd` and `gap_sd`, and whether
-    the embedding was `fitted_on_all` domains. A positive gap is a loss in the held-out domain, for every
+    the embedding was `fitted_on_all` domains; and for classes, the `balanced_accuracy` and `brier` score
+    in the held-out domain. A positive gap is a loss in the held-out domain, for every
     metric. A score that cannot be computed, as in a domain with one class, is NaN. Nothing is written.
     """
     if not (isinstance(n_seeds, Integral) and n_seeds >= 1):
@@ -98,18 +112,7 @@ def generalization(
     if held_out is not None:
         held_out = [level_name(name) for name in np.array(held_out, object, ndmin=1)]
     trial = Trial.draw(
-        adata,
-        domain,
-        label,
-        categorical=categorical,
-        continuous=continuous,
-        normalize=normalize,
-        layer=layer,
-        obsm=obsm,
-        mask_var=mask_var,
-        rng=generator,
-        device=device,
-        needed_levels=held_out or (),
+        **dict[str, Any](locals(), confounder=domain, needed_levels=held_out or (), rng=generator)
     )
     approaches, domains = trial.approaches(methods, options), _domains(trial.confounders[0], held_out)
     for column in trial.labels:
@@ -125,9 +128,14 @@ def generalization(
             "%s have no score: they, or the other domains, have too few classes or rows.", unscored
         )
     scores["gap"] = (scores["internal"] - scores["external"]) * np.where(scores["metric"] == "mse", -1, 1)
-    groups = scores.groupby(["method", "domain", "label", "metric"], sort=False)
-    measures = groups[["internal", "external", "gap"]]
-    parts = [measures.mean(), measures.std().add_suffix("_sd"), groups["fitted_on_all"].all()]
+    runs_alike = scores.groupby(["method", "domain", "label", "metric"], sort=False)
+    measures = runs_alike[["internal", "external", "gap"]]
+    parts = [
+        measures.mean(),
+        measures.std().add_suffix("_sd"),
+        runs_alike["fitted_on_all"].all(),
+        runs_alike[list(CALLS)].mean(),
+    ]
     return pd.concat(parts, axis=1).reset_index()
 
 
@@ -158,32 +166,35 @@ def _transfer(
     options: Mapping[str, Any],
 ) -> Iterator[dict[str, Any]]:
     """The scores of one method and one seed."""
-    (confounder,) = trial.confounders
+    (confounder,), is_supervised = trial.confounders, trial.is_supervised(approach)
     fitted_before, embedding = np.empty(0, bool), np.empty(0)
     for (name, outside), label in product(domains.items(), trial.labels):
         inside = confounder.known & ~outside
-        on_all = not approach.is_supervised and (fit_on_all or not varies(confounder, inside))
+        on_all = not is_supervised and (fit_on_all or not confounder.take(inside).varies)
         labelled = inside & label.known
         test = np.zeros_like(labelled)
         test[labelled] = (
-            draw_folds(label.values[labelled], N_FOLDS, np.random.default_rng(seed)) == N_FOLDS - 1
+            trial.folds(label.values, N_FOLDS, np.random.default_rng(seed), labelled) == N_FOLDS - 1
         )
-        train, internal, external = labelled & ~test, np.nan, np.nan
+        train, internal, external, calls = labelled & ~test, np.nan, np.nan, dict.fromkeys(CALLS, np.nan)
         own_metric: Metric = metric if label.is_categorical else "mse"
-        if train.sum() >= MIN_TRAINING_ROWS and varies(label, train):
-            fitted = inside & ~test if approach.is_supervised else inside | on_all
-            if approach.is_supervised or not np.array_equal(fitted, fitted_before):
+        if train.sum() >= MIN_TRAINING_ROWS and label.take(train).varies:
+            fitted = inside & ~test if is_supervised else inside | on_all
+            if is_supervised or not np.array_equal(fitted, fitted_before):
                 fitted_before, embedding = fitted, trial.embed(approach, fitted, seed, options, label)
             wanted = outcomes(label.values)
             predicted = elastic_net(embedding, wanted, train)
             internal, external = (
                 score(own_metric, predicted, wanted, rows) for rows in (test, outside & label.known)
             )
+            if label.is_categorical:
+                calls = {name: score(name, predicted, wanted, outside & label.known, train) for name in CALLS}
         yield {
             "domain": name,
             "label": label.name,
             "metric": own_metric,
             "internal": internal,
             "external": external,
+            **{str(name): value for name, value in calls.items()},
             "fitted_on_all": on_all,
         }

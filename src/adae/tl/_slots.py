@@ -1,16 +1,18 @@
-"""Reading a fitted model from an AnnData, and writing one to it."""
+"""Writing an embedding and its model to an AnnData."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from copy import deepcopy
 
 import numpy as np
 from anndata import AnnData
 
 from adae._common import slot_names
-from adae._data.columns import Column, read_column
 from adae._model.model import Model
+
+
+def novelty_key(key: str | None) -> str:
+    return f"{slot_names(key)[1]}_novelty"
 
 
 def write_result(
@@ -21,18 +23,18 @@ def write_result(
     *,
     supervised_by: Sequence[str],
     copy: bool,
+    novelty: np.ndarray | None = None,
 ) -> AnnData | None:
     """`supervised_by` names the columns whose values the fit saw for some of these rows."""
-    stored = deepcopy(model.to_dict())
+    stored = model.to_dict()
     if supervised_by:
         stored["supervised_by"] = np.array(supervised_by, dtype=object)
     adata = adata.copy() if copy else adata
     embedding_key, model_key = slot_names(key)
     adata.obsm[embedding_key] = embedding
     adata.uns[model_key] = stored
+    if novelty is not None:
+        adata.obs[novelty_key(key)] = novelty
+    elif novelty_key(key) in adata.obs.columns:
+        del adata.obs[novelty_key(key)]  # it belongs to an earlier model
     return adata if copy else None
-
-
-def model_confounders(adata: AnnData, model: Model) -> list[Column]:
-    """The model's confounders in `adata`, each read as the kind it had in the fit."""
-    return [read_column(adata.obs, v.name, v.levels is not None) for v in model.design.variables]

@@ -8,23 +8,24 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-import torch
 from anndata import AnnData
 from tqdm.auto import tqdm
 
 from adae._common import DEFAULT_SEED, Keys, Seed
-from adae._core.effects import centred, level_effects
-from adae._core.features import centre_and_fill, gene_weights, variances
-from adae._core.linear import principal_axes, unit_rows
-from adae._core.settings import Settings, choose_settings
 from adae._data.columns import Column
 from adae._data.design import Design, joint_levels
 from adae._data.inputs import MaskVar
-from adae._metrics.prediction import draw_folds, neighbours, outcomes, score
+from adae._data.rows import filled
+from adae._evaluation.prediction import neighbours, outcomes, score
+from adae._evaluation.trial import Approach, Trial, require_classes, require_folds
 from adae._metrics.probes import MIN_ROWS, leakage
 from adae._metrics.sampling import probe_rows
-from adae._options import Options, Preset
-from adae.tl._trial import Approach, Trial, require_classes, require_folds
+from adae._numerics.deviations import Deviations
+from adae._numerics.effects import Regression
+from adae._numerics.linear import principal_axes
+from adae._options import Options, Preset, Settings
+from adae._recipes.choice import choose_settings
+from adae._runtime import Device
 
 N_FOLDS = 5
 N_COMPONENTS = 50
@@ -45,6 +46,8 @@ def tune(
     dropout: float | Sequence[float] | None = None,
     strength: float | Sequence[float] | None = None,
     n_steps: int | None = None,
+    groups: str | None = None,
+    unlabelled: object = None,
     categorical: Keys | None = None,
     continuous: Keys | None = None,
     normalize: bool | None = None,
@@ -52,7 +55,7 @@ def tune(
     obsm: str | None = None,
     mask_var: MaskVar = "auto",
     rng: Seed = DEFAULT_SEED,
-    device: str | torch.device | None = None,
+    device: Device = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Compare settings of :func:`fit` by 5-fold cross-validation.
@@ -71,14 +74,16 @@ def tune(
     n_latent, n_clusters, dropout, strength
         Values to try in every combination, at most 200; a setting left out keeps its default. With all four
         left out, the candidates are the default and up to eight changes of one setting.
-    categorical, continuous, normalize, layer, obsm, mask_var, rng, device, progress
+    groups
+        An `obs` column of subjects with several rows each, which are then never split between folds.
+    unlabelled, categorical, continuous, normalize, layer, obsm, mask_var, rng, device, progress
         As in :func:`fit`.
 
     Returns
     -------
     A row per candidate: its `n_latent`, `n_clusters`, `dropout` and `strength`; the means over the folds
-    of `leakage` and `signal`, both from 0 to 1, and of `score`, which is `signal * (1 - leakage)`; the
-    standard deviation `score_sd`; and `best`, true for the highest score. Without a confounder `leakage`
+    of `leakage` and `signal`, both from 0 to 1, and of `score`, which is `signal * (1 - leakage)`; their
+    standard deviations `leakage_sd`, `signal_sd` and `score_sd`; and `best`, true for the highest score. Without a confounder `leakage`
     is NaN and the score is the signal. Nothing is written.
     """
     if method not in ("adae", "metcc"):
@@ -86,32 +91,18 @@ def tune(
     if not isinstance(label, str | None):
         raise ValueError(f"Name one obs column as label, not {label!r}.")
     generator, options = np.random.default_rng(rng), Options(method=method, preset=preset, n_steps=n_steps)
-    trial = Trial.draw(
-        adata,
-        confounder,
-        label,
-        protect,
-        categorical=categorical,
-        continuous=continuous,
-        normalize=normalize,
-        layer=layer,
-        obsm=obsm,
-        mask_var=mask_var,
-        rng=generator,
-        device=device,
-    )
+    trial = Trial.draw(**dict[str, Any](locals(), rng=generator))
     trial.approaches(method, {})
     require_classes(trial.labels, "tune")
     classes, levels = next(iter(trial.labels), None), joint_levels(trial.confounders, trial.values.shape[0])
     if classes is not None:
         require_folds(classes, N_FOLDS)
-    folds = draw_folds(levels if classes is None else classes.values, N_FOLDS, generator)
+    folds = trial.folds(levels if classes is None else classes.values, N_FOLDS, generator)
     for column in trial.confounders:
         _require_probe_rows(column, classes, folds == 0, generator)
     seed = int(generator.integers(2**31))
     values = trial.log_values(np.ones(len(folds), bool), seed)
-    has_continuous = not all(column.is_categorical for column in trial.confounders)
-    default = choose_settings(options, trial.n_rows, values, levels, has_continuous, generator)
+    default = choose_settings(options, trial.n_rows, values, levels)
     given = {"n_latent": n_latent, "n_clusters": n_clusters, "dropout": dropout, "strength": strength}
     corrects = bool(trial.confounders) and not (method == "metcc" and preset)
     candidates = _candidates(given, default, values.shape[1], corrects=corrects)
@@ -128,8 +119,8 @@ def tune(
         )
     scores = pd.DataFrame(records, columns=["number", "leakage", "signal"]).set_index("number")
     scores["score"] = scores["signal"] * (1 - scores["leakage"].fillna(0))
-    groups = scores.groupby("number")
-    table = pd.DataFrame(candidates).join(groups.mean()).assign(score_sd=groups["score"].std())
+    by_candidate = scores.groupby("number")
+    table = pd.DataFrame(candidates).join(by_candidate.mean()).join(by_candidate.std().add_suffix("_sd"))
     return table.assign(best=table.index == table["score"].idxmax())
 
 
@@ -185,10 +176,13 @@ class _Judge:
         if self._label is not None:
             self._wanted = outcomes(self._label.values)
             return
-        self._design = Design.of(trial.confounders).matrix([column.values for column in trial.confounders])
-        rest = self._unexplained(centre_and_fill(values)[1])
-        rest *= gene_weights(variances(rest), floor=1)
-        self._wanted = rest @ unit_rows(principal_axes(rest, N_COMPONENTS, np.random.default_rng(seed)).T).T
+        codes = [column.values for column in trial.confounders]
+        self._regression = Regression(Design.of(trial.confounders).matrix(codes, len(values)))
+        rest = Deviations.standardised(self._regression.residuals(filled(values)))
+        self._wanted = (
+            rest
+            @ principal_axes(rest, N_COMPONENTS, np.random.default_rng(seed)).first(N_COMPONENTS).directions
+        )
 
     def leakage(self, embedding: np.ndarray, test: np.ndarray) -> float:
         """That of the worst confounder, beyond what the label tells of it."""
@@ -205,10 +199,6 @@ class _Judge:
             value = 2 * score("auroc", predicted, self._wanted, self._label.known & test) - 1
         else:
             # With the confounders taken out of both sides, leaving them in the embedding earns nothing.
-            predicted = neighbours(self._unexplained(embedding), self._wanted, ~test)
+            predicted = neighbours(self._regression.residuals(embedding), self._wanted, ~test)
             value = 1 - score("mse", predicted, self._wanted, test) / np.square(self._wanted[test]).mean()
         return max(float(value), 0.0)
-
-    def _unexplained(self, values: np.ndarray) -> np.ndarray:
-        values = centred(values)
-        return values - self._design @ level_effects(self._design, values)

@@ -1,1 +1,0 @@
-"""The method itself: arrays and tensors in, arrays out."""

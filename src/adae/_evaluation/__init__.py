@@ -1,0 +1,1 @@
+"""Fitting methods to some rows, and scoring them on the others."""

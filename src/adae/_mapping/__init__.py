@@ -1,0 +1,1 @@
+"""New rows in a fitted space: unseen levels, novelty and labels."""

@@ -1,0 +1,169 @@
+"""How unlike the reference a row is.
+
+A model has no axis for a population that it never saw, so this is measured among the genes as well as in
+the embedding. Single cells are too noisy for that, and are judged in small groups of like ones.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from adae._data.groups import group_means, group_medians, group_sizes, indicator, renumber
+from adae._data.rows import Block, filled, gene_means, stored_values, with_values
+from adae._numerics.deviations import Deviations
+from adae._numerics.effects import Covariates, Regression
+from adae._numerics.linear import (
+    cluster_within,
+    kmeans,
+    nearest,
+    principal_axes,
+    product,
+    squared_lengths,
+    unit_rows,
+)
+
+SAMPLE_ROWS, CALIBRATION_ROWS, N_LEFT_OUT = 5000, 800, 2
+MAX_CENTROIDS, ROWS_PER_CENTROID = 100, 20
+N_AXES, N_TYPES, ROWS_PER_GROUP = 24, 16, 16
+#: A batch's shift is fitted on this share of its groups, those that fit best.
+SHIFT_QUANTILE = 0.7
+#: A shift is believed as far as distinct populations share it: up to this many times their variance.
+SHIFT_SUPPORT = 8.0
+USUAL_QUANTILE = 0.9
+#: Novelty is one half at this many times the usual misfit: among the genes, and in the embedding.
+HALF_NOVEL = np.array([2.0, 6.0])
+STEEPNESS = 4
+#: One misplaced group may be a rare type; a batch that is misplaced throughout counts this much more.
+WHOLE_BATCH = 3.0
+
+
+class Groups(NamedTuple):
+    """Groups of like cells along a query's own `axes`, which hold what the model's axes do not."""
+
+    mean: np.ndarray
+    axes: np.ndarray
+    level_offsets: np.ndarray
+    centres: np.ndarray
+
+    def of(self, values: Block, levels: np.ndarray) -> np.ndarray:
+        return nearest(
+            product(filled(values, self.mean), self.axes) - self.level_offsets[levels], self.centres
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """`centroids` of `(x - mean) * weight`, and where each is `embedded`.
+
+    The usual misfits, among the genes and in the embedding, are those of left-out batches.
+    """
+
+    mean: np.ndarray
+    weight: np.ndarray
+    centroids: np.ndarray
+    embedded: np.ndarray
+    usual_of_rows: np.ndarray
+    usual_of_groups: np.ndarray
+
+    @classmethod
+    def of(
+        cls,
+        values: Block,
+        embedding: np.ndarray,
+        levels: np.ndarray,
+        are_cells: bool,
+        rng: np.random.Generator,
+    ) -> Reference:
+        scaled, n_rows = Deviations.standardised(values), len(levels)
+        codes = cluster_within(embedding, levels * 0, max(n_rows / MAX_CENTROIDS, ROWS_PER_CENTROID), rng)
+
+        def summary(is_kept: np.ndarray) -> Reference:
+            kept = renumber(np.where(is_kept, codes, -1), keep_missing=True)
+            return cls(
+                scaled.mean, scaled.weight, scaled.means(kept), group_means(embedding, kept), *np.ones((2, 2))
+            )
+
+        alone, grouped, folds = [], [], levels if np.ptp(levels) and are_cells else np.arange(n_rows) % 4
+        for fold in np.argsort(-np.bincount(folds), kind="stable")[:N_LEFT_OUT]:
+            rows, others = (
+                np.sort(rng.permutation(np.flatnonzero(folds == fold))[:CALIBRATION_ROWS]),
+                summary(folds != fold),
+            )
+            alone.append(others.misfit_of_rows(own := values[rows], embedding[rows]))
+            if are_cells and len(rows) >= ROWS_PER_GROUP:
+                groups, misfit, _ = others.misfit_of_cells(own, embedding[rows], rows * 0, 1, rng)
+                grouped.append(misfit[groups.of(own, rows * 0)])
+        usual = [
+            np.quantile(np.vstack(part), USUAL_QUANTILE, axis=0).clip(1e-6)
+            for part in (alone, grouped or alone)
+        ]
+        return replace(summary(codes >= 0), usual_of_rows=usual[0], usual_of_groups=usual[1])
+
+    def misfit_of_rows(self, values: Block, embedding: np.ndarray) -> np.ndarray:
+        scaled = Deviations.around(values, self.mean, self.weight)
+        closeness = (2 * (scaled @ self.centroids.T) - squared_lengths(self.centroids)).max(axis=1)
+        return np.c_[scaled.squared_lengths() - closeness, self._misplacement(embedding)]
+
+    def misfit_of_cells(
+        self,
+        values: Block,
+        embedding: np.ndarray,
+        levels: np.ndarray,
+        n_levels: int,
+        rng: np.random.Generator,
+    ) -> tuple[Groups, np.ndarray, np.ndarray]:
+        """The groups of a sample, each group's misfit, and that of each level as a whole."""
+        is_present = gene_means(with_values(values, np.isnan(stored_values(values)).astype(np.float32))) < 0.5
+        scaled = inside = Deviations.around(values, gene_means(values), self.weight * is_present)
+        if np.ptp(levels):
+            types = Covariates.whole(indicator(kmeans(embedding, N_TYPES, rng)).toarray())
+            inside = scaled.within(Regression(indicator(levels), types))
+        axes = principal_axes(inside, N_AXES, rng, n_rounds=2).first(N_AXES).directions
+        points, axes = inside @ axes, axes * scaled.weight[:, None]
+        codes = kmeans(unit_rows(points), len(levels) // ROWS_PER_GROUP + 1, rng, spherical=True)
+        offsets, seen = product(filled(values, scaled.mean), axes) - points, np.unique(levels)
+        level_offsets = np.tile(offsets.mean(axis=0), (n_levels, 1))
+        level_offsets[seen] = group_means(offsets, levels)[seen]
+        groups = Groups(scaled.mean, axes, level_offsets, unit_rows(group_means(unit_rows(points), codes)))
+
+        sizes, means = np.bincount(codes).astype(np.float32), inside.means(codes)
+        spread = (group_means(scaled.squared_lengths(), codes) - squared_lengths(scaled.means(codes))) * sizes
+        sampling = (spread + spread.sum() / max((sizes - 1).sum(), 1)) / sizes**2
+        misfit = self._distances(means + scaled.mean * scaled.weight, sampling, sizes, is_present)
+        parts, by_level = renumber(codes, levels), np.zeros((n_levels, 2))
+        scatter = squared_lengths(embedding - group_means(embedding, codes)[codes]).mean() / group_sizes(
+            parts
+        )
+        by_row = self._misplacement(group_means(embedding, parts))[parts] - scatter
+        by_level[levels, 1] = WHOLE_BATCH * group_medians(by_row, levels)
+        return groups, np.c_[misfit, self._misplacement(group_means(embedding, codes))], by_level
+
+    def _distances(
+        self, profiles: np.ndarray, sampling: np.ndarray, sizes: np.ndarray, is_present: np.ndarray
+    ) -> np.ndarray:
+        """From each group to the nearest centroid, without its depth, its sampling noise and a common shift."""
+        centroids = unit_rows((self.centroids + self.mean * self.weight) * is_present)
+        lengths = np.maximum(squared_lengths(profiles) - sampling, sampling) + 1e-12
+        profiles, shift = profiles / np.sqrt(lengths)[:, None], np.zeros_like(self.mean)
+        for _ in range(4):
+            matched = centroids[nearest(profiles - shift, centroids)]
+            misfit = squared_lengths(profiles - shift - matched) - sampling / lengths
+            shift = np.average(
+                profiles - matched, axis=0, weights=sizes * (misfit <= np.quantile(misfit, SHIFT_QUANTILE))
+            )
+            support = SHIFT_SUPPORT * np.average(
+                squared_lengths(matched - sizes @ matched / sizes.sum()), weights=sizes
+            )
+            shift *= support / (support + shift @ shift + 1e-12)
+        return misfit
+
+    def _misplacement(self, embedding: np.ndarray) -> np.ndarray:
+        return squared_lengths(embedding - self.embedded[nearest(embedding, self.embedded)])
+
+
+def as_novelty(misfit: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    excess = (misfit / (usual * HALF_NOVEL)).max(axis=1).clip(0, 1e3) ** STEEPNESS
+    return (excess / (1 + excess)).astype(np.float32)

@@ -1,0 +1,1 @@
+"""Linear algebra, regression and matching on plain arrays."""

@@ -1,0 +1,85 @@
+"""Placing a batch among centroids, whatever its composition."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from adae._data.groups import group_means
+from adae._numerics.linear import nearest, squared_lengths
+
+N_ROUNDS = 10
+MIN_GAIN, GAIN_PRIOR = 0.2, 0.05
+# Between placements that fit alike, the smaller shift wins.
+SHIFT_COST = 0.3
+#: A level whose centroids span less than this share of their variance holds about one population.
+VARIED = 0.25
+SHIFT_ON_AXES = 4.0
+
+
+class Placement(NamedTuple):
+    """Each row's centroid, its `offsets` from there, a weight that is low if it is near none, and its gain."""
+
+    centroid: np.ndarray
+    offsets: np.ndarray
+    weights: np.ndarray
+    gains: np.ndarray
+
+
+def reach(points: np.ndarray, centroids: np.ndarray) -> float:
+    """The typical squared distance to the nearest centroid."""
+    return max(float(np.median(squared_lengths(points - centroids[nearest(points, centroids)]))), 1e-6)
+
+
+def place(
+    points: np.ndarray,
+    levels: np.ndarray,
+    centroids: np.ndarray,
+    typical: float,
+    allowed: np.ndarray | None = None,
+    *,
+    is_unseen: bool = True,
+) -> Placement:
+    """Fit each level as a shift plus a gain times the centroids, from three starts, and keep the best.
+
+    The gain is under 1 where a batch is shallow, lacks genes or is of another species; without it such a
+    batch would settle on a few central centroids. `allowed` is a mask of rows by centroids. A level
+    that helped to form the centroids has a gain of 1.
+    """
+    means, lengths, found = group_means(points, levels), squared_lengths(centroids), []
+    least = MIN_GAIN if is_unseen else 1
+    variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(centroids.T, bias=True)).astype(np.float32))
+    narrow = np.sqrt(
+        group_means(squared_lengths(points - means[levels]), levels) / (lengths.mean() + typical)
+    ).clip(least, 1)
+    for shifts, gains in ((0 * means, np.ones_like(narrow)), (means, narrow), (0 * means, narrow)):
+        weights = np.ones(len(points), np.float32)
+        for _ in range(N_ROUNDS):
+            closeness = (points - shifts[levels]) @ centroids.T - 0.5 * gains[levels, None] * lengths
+            centroid = (closeness if allowed is None else np.where(allowed, closeness, -np.inf)).argmax(
+                axis=1
+            )
+            matched = centroids[centroid]
+            apart = matched - group_means(matched, levels, weights)[levels]
+            shared, spanned = (
+                group_means(np.einsum("ij,ij->i", apart, p), levels, weights) for p in (points, apart)
+            )
+            gains = ((shared + GAIN_PRIOR * typical) / (spanned + GAIN_PRIOR * typical)).clip(least, 1)
+            offsets = points - gains[levels, None] * matched
+            whole = group_means(offsets, levels, weights)
+            misfit = squared_lengths(offsets - whole[levels]) / typical
+            weights = (1 + misfit) ** -2
+            # Where a level holds one population, a shift towards another would fit as well as its own.
+            doubt = (
+                (1 - spanned / (VARIED * variances.sum() + 1e-12)).clip(0)[:, None] ** 2
+                * variances
+                * (is_unseen and allowed is None)
+            )
+            effect = SHIFT_ON_AXES * np.median(np.square(along := whole @ axes), axis=1, keepdims=True)
+            shifts = whole - (along * doubt / (doubt + effect + 1e-12)) @ axes.T
+        cost = group_means(np.log1p(misfit), levels) + SHIFT_COST * np.log1p(squared_lengths(whole) / typical)
+        weights /= group_means(weights, levels)[levels]
+        found.append((cost[levels], centroid, offsets + (shifts - whole)[levels], weights, gains[levels]))
+    costs, *parts = map(np.array, zip(*found, strict=True))
+    return Placement(*(part[costs.argmin(axis=0), np.arange(len(points))] for part in parts))

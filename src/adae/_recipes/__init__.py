@@ -1,0 +1,1 @@
+"""A recipe fits the stages of a model in order."""

@@ -1,0 +1,249 @@
+"""Single cells: the axes of centroids, a matched shift, the network, and soft-cluster correction."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from scipy.linalg import block_diag
+from torch import Tensor
+
+from adae._data.columns import Column
+from adae._data.groups import group_means, indicator
+from adae._data.sampling import rows_for_each_level
+from adae._numerics import matching
+from adae._numerics.deviations import Deviations
+from adae._numerics.effects import Regression
+from adae._numerics.linear import cluster_within, kmeans, tensor, unit_rows
+from adae._numerics.placement import place, reach
+from adae._recipes.features import Features
+from adae._recipes.guidance import Guidance
+from adae._recipes.sample import CONTINUOUS_BINS, Fitted, Sample
+from adae._runtime import advance
+from adae._stages.base import Stage, apply
+from adae._stages.level_shift import LevelShift
+from adae._stages.linear_map import damping
+from adae._stages.soft_clusters import SoftClusters
+from adae._stages.sphere import Sphere
+from adae._train import draws
+from adae._train.joint import Contest, Pull, train_jointly
+from adae._train.loop import History
+from adae._train.metric import neighbour_loss
+from adae._train.task import MINIBATCH, Task
+
+MIN_DIMENSIONS, MAX_DIMENSIONS = 24, 128
+#: With more cells than this, the axes that are left out hold more and more structure, and less noise.
+NOISY_CELLS = 15_000
+#: Plain components for the classifier of a guided fit. They are kept small, so as not to sway the shifts.
+N_EXTRA_FEATURES, EXTRA_SCALE = 64, 0.01
+N_CENTROIDS, N_BROAD_TYPES = 64, 16
+#: A metric loss that weighs less than this changes nothing, and is not computed.
+MIN_METRIC = 0.05
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Zero switches a part off; `benchmarks/ablation.py` measures what each earns."""
+
+    centroid_rounds: int = 2
+    cells_per_centroid: int = 20
+    max_centroids: int = 800
+    #: Up to three k-means runs are pooled, as long as they assign no more cells than this in all.
+    pooled_cells: int = 60_000
+    shrinkage: float = 1.0
+    #: The axes' variances are evened out by the first power in an atlas, and by the second in noisy data.
+    evening: tuple[float, float] = (0.2, 0.06)
+    matched_shift: bool = True
+    whitening: float = 2.0
+    training_rows: int = 5000
+    contest: Contest = Contest(learning_rate=1e-2, categorical=0.25, continuous=0.5, blur=0.7, n_rounds=1)
+    #: The metric loss weighs one at this many cells. It smooths, which helps few cells and blurs rare types.
+    metric_cells: float = 3000
+    max_metric: float = 4.0
+    input_noise: float = 0.9
+    #: The cold term keeps close populations apart, and the warm one keeps each compact.
+    temperatures: dict[float, float] = field(default_factory=lambda: {0.12: 0.15, 0.8: 1.5})
+    correction_rows: int = 16_000
+    soft_passes: int = 2
+    soft_clusters: int = 32
+    softness: float = 0.08
+    tolerance: float = 3.0
+    cells_per_subtype: int = 400
+    max_subtypes: int = 256
+    damping: float = 1.0
+
+
+PARAMETERS = Parameters()
+
+
+def n_dimensions(n_rows: int) -> int:
+    """More cells tell more axes from the noise. Multiples of eight are the quickest."""
+    return int(np.clip(8 * round(np.sqrt(n_rows) / 20), MIN_DIMENSIONS, MAX_DIMENSIONS))
+
+
+def scaled_genes(sample: Sample) -> Deviations:
+    return Deviations.standardised(sample.values).within(sample.regression, sample.settings.share_removed)
+
+
+def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
+    settings, n_cells = sample.settings, len(sample)
+    features, rotation, n_own = _axes(sample, parameters)
+    sample = sample.subsample(rows_for_each_level(sample.levels(CONTINUOUS_BINS), parameters.correction_rows))
+    sample = replace(sample, values=features.projection(rotation)(sample.values, sample.slots).numpy())
+    training = sample.subsample(parameters.training_rows)
+
+    groups = matching.matching_groups(training.values, training.levels(CONTINUOUS_BINS), sample.rng)
+    location = _matched_locations(sample, training, groups, n_own, parameters)
+    points, groups = (
+        (training.values - training.matrix @ location)[:, :n_own],
+        groups * bool(settings.strength),
+    )
+    guidance = Guidance.of(points, training.label, training.levels())
+    pairs = matching.find_pairs(points, groups, np.c_[training.strata, guidance.trusted])
+    whitening = matching.whitening(points, pairs, parameters.whitening * settings.share_removed)
+    whitening = block_diag(
+        whitening / (points @ whitening).std(), np.eye(rotation.shape[1] - n_own, dtype=np.float32)
+    )
+    sample, training = (replace(part, values=part.values @ whitening) for part in (sample, training))
+    shift = [_level_shift(sample, training, location @ whitening)] if sample.confounders else []
+    advance(0.4)
+
+    shifted, points = (apply(shift, tensor(part.values), part.slots) for part in (sample, training))
+    encoder, history = _network(
+        replace(training, values=points[:, :n_own].numpy()), pairs, groups, guidance, n_cells, parameters
+    )
+    stages = [encoder, Sphere()]
+    if sample.confounders:
+        stages += _soft_correction(
+            sample, apply(stages, shifted[:, :n_own], sample.slots), n_cells, parameters
+        )
+    if guidance.usable.max() >= 0:
+        embedding = apply(stages, points[:, :n_own], training.slots).numpy()
+        stages = [guidance.guide(stages, embedding, points[:, n_own:].numpy())]
+    elif whitening.shape[1] > n_own:
+        whitening, shift = whitening[:, :n_own], [stage.first(n_own) for stage in shift]
+    return Fitted([features.projection(rotation @ whitening), *shift, *stages], history, settings)
+
+
+def _axes(sample: Sample, parameters: Parameters) -> tuple[Features, np.ndarray, int]:
+    """The rotation, and how many of its columns are the embedding's own."""
+    settings, noisiness = sample.settings, min(1, NOISY_CELLS / len(sample))
+    n_axes, n_extra = max(settings.n_latent, MIN_DIMENSIONS), 0 if sample.label is None else N_EXTRA_FEATURES
+    features = Features(scaled_genes(sample), settings.n_clusters, n_axes, sample.rng)
+    denoising = float(np.interp(noisiness, [0, 1], parameters.evening)), parameters.shrinkage * noisiness
+    n_centroids = min(len(sample) // parameters.cells_per_centroid, parameters.max_centroids)
+    n_runs = int(np.clip(parameters.pooled_cells // len(sample), 1, 3))
+    extra = [features.plain_axes(n_extra) * EXTRA_SCALE] if n_extra else []
+    # Too few centroids would span fewer axes than the plain components do.
+    for remaining in reversed(range(parameters.centroid_rounds if n_centroids >= n_axes else 0)):
+        n_rows = parameters.pooled_cells if remaining else len(sample)
+        features.turn_to_centroids(
+            features.denoised(*denoising), n_rows, n_centroids, n_runs, parameters.cells_per_centroid
+        )
+        advance(0.3)
+    own = features.denoised(*denoising)
+    return features, np.hstack([own, *extra]), own.shape[1]
+
+
+def _matched_locations(
+    sample: Sample, training: Sample, groups: np.ndarray, n_own: int, parameters: Parameters
+) -> np.ndarray:
+    """Each level's shift, free of its composition."""
+    location = sample.regression.effects(sample.values, sample.values.mean(axis=0))
+    if groups.any() and parameters.matched_shift:
+        points = training.values - training.matrix @ location
+        location += training.regression.effects(
+            matching.matched_shifts(points, groups, training.strata, sample.rng)
+        )
+    return sample.settings.share_removed * location
+
+
+def _level_shift(sample: Sample, training: Sample, location: np.ndarray) -> LevelShift:
+    points, column = training.values - training.matrix @ location, training.classes
+    classes, names = (
+        (np.zeros(len(points), int), ("",))
+        if column is None
+        else (column.values + 1, ("", *(column.levels or ())))
+    )
+    codes = cluster_within(points, classes, max(len(points) / N_CENTROIDS, 20), sample.rng)
+    centroids = group_means(points, codes)
+    typical = reach(points, centroids)
+    if training.levels(CONTINUOUS_BINS).max() >= matching.MAX_GROUPS:
+        # Matching saw these levels only in groups; each now finds its own place.
+        placed = place(sample.values, sample.levels(), centroids, typical, is_unseen=False)
+        regression = Regression(sample.matrix, sample.covariates, placed.weights)
+        location = sample.settings.share_removed * regression.effects(placed.offsets)
+    return LevelShift(
+        location, centroids, typical, tuple(names[round(code)] for code in group_means(classes, codes))
+    )
+
+
+def _network(
+    training: Sample,
+    pairs: matching.Pairs,
+    groups: np.ndarray,
+    guidance: Guidance,
+    n_cells: int,
+    parameters: Parameters,
+) -> tuple[Stage, History]:
+    settings, rng, points = training.settings, training.rng, training.values
+    task = Task(points, settings, 64, "silu", rng, training.device)
+    noise, own_group = (
+        task.noise(parameters.input_noise * matching.noise_shape(points, pairs)),
+        task.on_device(groups),
+    )
+    drawn = draws.neighbour_pairs(
+        pairs, points, settings.n_steps, min(MINIBATCH, len(points)), settings.share_removed, rng
+    )
+
+    def metric(codes: Tensor, rows: Tensor) -> Tensor:
+        anchors, positives = codes.chunk(2)
+        return neighbour_loss(anchors, positives, own_group[rows[len(anchors) :]], parameters.temperatures)
+
+    weight = min(parameters.metric_cells / n_cells, parameters.max_metric)
+    pulls = (
+        {"metric": Pull(weight, drawn.reshape(settings.n_steps, -1), noise, metric)}
+        if weight >= MIN_METRIC
+        else {}
+    )
+    pulls |= guidance.pulls(training, noise)
+    # The adversary earns nothing for what a cell's broad type tells of its batch: that is composition.
+    context = indicator(kmeans(unit_rows(points), min(N_BROAD_TYPES, len(points) // 20 + 1), rng)).toarray()
+    confounders = training.confounders
+    if training.levels().max() >= matching.MAX_GROUPS:
+        confounders = [Column("group", groups, ()), *(c for c in confounders if not c.is_categorical)]
+    slots, is_knot = training.slots, training.design.is_continuous
+    return train_jointly(
+        task,
+        parameters.contest,
+        confounders,
+        slots,
+        is_knot,
+        after=Sphere(),
+        pulls=pulls,
+        protected=training.covariates and training.covariates.values,
+        context=context,
+    )
+
+
+def _soft_correction(sample: Sample, embedding: Tensor, n_cells: int, parameters: Parameters) -> list[Stage]:
+    points, settings, rng, stages = embedding.numpy(), sample.settings, sample.rng, list[Stage]()
+    rows_per_cluster = max(len(points) / parameters.soft_clusters, parameters.cells_per_centroid)
+    centres = group_means(points, cluster_within(points, np.zeros(len(points), int), rows_per_cluster, rng))
+    n_subtypes = min(n_cells // parameters.cells_per_subtype, parameters.max_subtypes)
+    for _ in range(parameters.soft_passes):
+        stage = SoftClusters.fit(
+            points,
+            sample.matrix,
+            centres,
+            softness=parameters.softness,
+            tolerance=parameters.tolerance,
+            share=settings.share_removed,
+            protected=sample.covariates,
+            detail=kmeans(unit_rows(points), n_subtypes, rng, spherical=True)
+            if n_subtypes > len(centres)
+            else None,
+        )
+        points, centres = stage(tensor(points), sample.slots).numpy(), stage.means
+        stages.append(stage)
+    return [*stages, damping(points, sample.regression, parameters.damping * settings.strength)]

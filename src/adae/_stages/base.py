@@ -1,0 +1,110 @@
+"""What every stage can do: transform rows, and take on unseen levels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.nn import functional
+
+from adae._data.columns import Column
+from adae._data.design import Design
+from adae._numerics.linear import CPU, tensor
+
+
+class Slots(NamedTuple):
+    """For each row, the design columns that it uses and their weights, on the device that does the work."""
+
+    columns: Tensor
+    weights: Tensor
+
+    @classmethod
+    def of(
+        cls, design: Design, values: Sequence[np.ndarray], n_rows: int, device: torch.device = CPU
+    ) -> Slots:
+        return cls(*(tensor(part, device) for part in design.slots(values, n_rows)))
+
+    def look_up(self, table: Tensor) -> Tensor:
+        """For each row, the weighted sum of its rows of `table`."""
+        return functional.embedding_bag(self.columns, table, per_sample_weights=self.weights, mode="sum")
+
+    def take(self, rows: Tensor | slice) -> Slots:
+        return Slots(self.columns[rows], self.weights[rows])
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """A sample of rows with unseen levels, in the design that `is_new` widens.
+
+    `known` gives the protected label of some rows. `case_mix` is the variance of a level's true mean along
+    an axis, as a share of the rows' variance along it. `share` of each estimated effect is removed.
+    """
+
+    design: sparse.csr_array
+    slots: Slots
+    is_new: np.ndarray
+    levels: np.ndarray
+    known: Column | None
+    case_mix: float
+    share: float
+
+    @property
+    def new_design(self) -> sparse.csr_array:
+        return self.design[:, np.flatnonzero(self.is_new)]
+
+    def allowed(self, classes: Sequence[str]) -> np.ndarray | None:
+        """Rows by centroids of these `classes`: whether the row has that label, or none."""
+        if self.known is None:
+            return None
+        labels = np.array([*(self.known.levels or ()), ""])
+        if strangers := sorted(set(labels[np.unique(self.known.values)].tolist()) - {"", *classes}):
+            raise ValueError(
+                f"{self.known.name!r} holds {strangers[:5]}, but the classes that the model protected are "
+                f"{sorted(set(classes) - {''})}. Name the label when fitting the reference, and spell it alike."
+            )
+        return ((labels[:, None] == np.array(classes)) | (labels[:, None] == ""))[self.known.values]
+
+
+class Stage:
+    """A frozen step that holds every constant it reads. Its arrays are NumPy's."""
+
+    #: Whether the stage needs the rows' confounders.
+    reads_levels = False
+
+    def __call__(self, values: Any, slots: Slots) -> Tensor:
+        raise NotImplementedError
+
+    def extended(self, values: Any, unseen: Unseen) -> Self:
+        """This stage with the unseen levels added, from their rows as they reach it."""
+        return self
+
+    def on(self, device: torch.device, name: str) -> Tensor:
+        """An array of this stage, moved to the device once."""
+        if (device, name) not in self._tensors:
+            self._tensors[device, name] = tensor(getattr(self, name), device)
+        return self._tensors[device, name]
+
+    @cached_property
+    def _tensors(self) -> dict[tuple[torch.device, str], Tensor]:
+        return {}
+
+
+def apply(stages: Sequence[Stage], values: Any, slots: Slots) -> Tensor:
+    for stage in stages:
+        values = stage(values, slots)
+    return values
+
+
+def extend(stages: Sequence[Stage], values: Any, unseen: Unseen) -> tuple[Stage, ...]:
+    """Each stage in turn takes on the unseen levels, and passes their rows to the next."""
+    extended = []
+    for stage in stages:
+        extended.append(stage.extended(values, unseen))
+        values = extended[-1](values, unseen.slots)
+    return tuple(extended)

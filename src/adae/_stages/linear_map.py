@@ -1,0 +1,44 @@
+"""Linear maps that are the same for all rows. They shift no batch against another, and need no confounder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from adae._numerics.effects import Regression
+from adae._numerics.linear import matmul, matrix_power
+from adae._stages.base import Slots, Stage
+
+# Large differences that survive the local shifts are composition, so damping has a ceiling.
+DAMPING, MAX_DAMPING = 80.0, 4.0
+
+
+@dataclass(frozen=True, eq=False)
+class LinearMap(Stage):
+    matrix: np.ndarray
+
+    def __call__(self, values: Tensor, slots: Slots) -> Tensor:
+        return matmul(values, self.on(values.device, "matrix"))
+
+
+def damping(embedding: np.ndarray, regression: Regression, strength: float) -> LinearMap:
+    """Shortens the directions in which the levels still differ."""
+    embedding = embedding - embedding.mean(axis=0)
+    between = regression.design @ regression.effects(embedding)
+    amounts, directions = np.linalg.eigh((between.T @ between).astype(np.float64))
+    explained = amounts.clip(0) / (np.square(embedding @ directions.astype(np.float32)).sum(axis=0) + 1e-9)
+    factors = 1 + strength * np.minimum(DAMPING * explained, MAX_DAMPING)
+    return LinearMap(matrix_power((directions * factors) @ directions.T, -0.5))
+
+
+@dataclass(frozen=True, eq=False)
+class Erasure(Stage):
+    """Projects out the orthonormal `directions`; shorter ones are removed in part."""
+
+    directions: np.ndarray
+
+    def __call__(self, values: Tensor, slots: Slots) -> Tensor:
+        directions = self.on(values.device, "directions")
+        return values - values @ directions @ directions.T

@@ -1,0 +1,1 @@
+"""The networks, their objectives, and the one loop that trains them."""

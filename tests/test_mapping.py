@@ -1,0 +1,195 @@
+"""Queries as they come: the right labels, or a confidence that admits it, or a refusal."""
+
+import anndata as ad
+import numpy as np
+import pytest
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from support import annotated, cells, cohort, embed, mapped
+
+import adae
+from adae._data.rows import dense
+
+
+def holding(adata, values):
+    return ad.AnnData(np.asarray(values, np.float32), obs=adata.obs.copy(), var=adata.var[[]])
+
+
+def logged(counts, total=1e4):
+    return np.log1p(counts / counts.sum(axis=1, keepdims=True).clip(1) * total)
+
+
+def transferred(query, reference, **options):
+    obs = adae.tl.transfer_labels(query, reference, "label", copy=True, **options).obs
+    return obs.assign(is_right=obs["label_predicted"].astype(str) == obs["label"].astype(str))
+
+
+@pytest.fixture(scope="module")
+def pancreas():
+    """A fitted reference of three human donors, the fourth as a query, its accuracy, and a mouse."""
+    adata = adae.datasets.pancreas()
+    adata = holding(adata, dense(adata.X))
+    batch = adata.obs["batch"]
+    reference, query = (
+        adata[batch.isin(["human1", "human3", "human4"])].copy(),
+        adata[batch == "human2"].copy(),
+    )
+    embed(reference)
+    return reference, query, transferred(query, reference)["is_right"].mean(), adata[batch == "mouse1"].copy()
+
+
+def test_a_clean_query_is_right_and_its_confidence_calibrated(pancreas, caplog):
+    obs = transferred(pancreas[1], pancreas[0])
+    assert obs["is_right"].mean() > 0.93
+    assert abs(obs["label_confidence"].mean() - obs["is_right"].mean()) < 0.1
+    assert obs["adae_novelty"].median() < 0.1
+    assert "badly" not in caplog.text
+
+
+@pytest.mark.parametrize(("total", "base"), [(100, np.e), (1e6, 2), (1e4, 10)])
+def test_another_total_or_log_base_is_converted(pancreas, total, base):
+    reference, query = (holding(part, logged(part.X)) for part in pancreas[:2])
+    embed(reference)
+    other = holding(query, logged(pancreas[1].X, total) / np.log(base))
+    np.testing.assert_allclose(mapped(other, reference), mapped(query, reference), atol=0.02)
+    if total != 1e4:
+        with pytest.raises(ValueError, match="too few to convert"):
+            mapped(other[:1].copy(), reference)
+
+
+@pytest.mark.parametrize("absent_as", ["dropped", 0, np.nan])
+def test_a_partial_panel(pancreas, absent_as, caplog):
+    reference, query, clean, _ = pancreas
+    is_absent = np.random.default_rng(0).random(query.n_vars) < 0.4
+    dropped = absent_as == "dropped"
+    partial = query[:, ~is_absent] if dropped else holding(query, np.where(is_absent, absent_as, query.X))
+    assert transferred(partial, reference)["is_right"].mean() > clean - 0.06
+    assert "are imputed" in caplog.text
+
+
+def test_shallow_cells_another_species_and_one_sorted_type(pancreas):
+    reference, query, clean, mouse = pancreas
+    shallow = holding(query, np.random.default_rng(0).binomial(query.X.astype(int), 0.15))
+    assert transferred(shallow, reference)["is_right"].mean() > clean - 0.1
+    assert transferred(mouse, reference)["is_right"].mean() > 0.8
+    among_all = transferred(query, reference).groupby("label", observed=True)["is_right"].mean()
+    for label in ("alpha", "beta", "delta"):
+        assert (
+            transferred(query[query.obs["label"] == label], reference)["is_right"].mean()
+            > among_all[label] - 0.05
+        )
+
+
+def test_hopeless_queries_are_refused_or_doubted(pancreas):
+    reference, query, *_ = pancreas
+    rng = np.random.default_rng(0)
+    with pytest.raises(ValueError, match="at least 50%"):
+        mapped(holding(query, np.where(rng.random(query.n_vars) < 0.9, 0, query.X)), reference)
+    with pytest.raises(ValueError, match="genes"):
+        mapped(holding(query, query.X[:, rng.permutation(query.n_vars)]), reference)
+    obs = transferred(holding(query, rng.permuted(query.X, axis=0)), reference)
+    assert ((obs["label_confidence"] > 0.8) & ~obs["is_right"]).mean() < 0.1
+
+
+def test_genes_that_are_only_numbered_are_not_matched_by_position():
+    reference = ad.AnnData(cohort().X, obs=cohort().obs)
+    embed(reference, n_steps=2)
+    with pytest.raises(ValueError, match="only numbered"):
+        mapped(ad.AnnData(reference.X[:, 5:], obs=reference.obs), reference)
+
+
+def test_a_type_that_the_reference_lacks_is_novel_and_doubted(pancreas):
+    reference = pancreas[0][pancreas[0].obs["label"] != "alpha"].copy()
+    embed(reference)
+    obs = transferred(pancreas[1], reference)
+    is_new = obs["label"] == "alpha"
+    assert roc_auc_score(is_new, obs["adae_novelty"]) > 0.9
+    assert (obs["label_confidence"][is_new] > 0.8).mean() < 0.2
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: cells(1600, n_batches=4, effect=2), lambda: cohort(320, n_batches=4)]
+)
+def test_a_new_batch_under_an_old_name_is_reported_once(make, caplog):
+    adata = make()
+    reference, query = adata[adata.obs["batch"] != "b3"].copy(), adata[adata.obs["batch"] == "b3"].copy()
+    embed(reference)
+    mapped(query, reference)
+    assert "badly" not in caplog.text
+    query.obs["batch"] = "b0"
+    mapped(query, reference)
+    assert caplog.text.count("fit the reference badly") == 1
+
+
+def test_a_reference_of_one_batch_aligns_later_ones(caplog):
+    adata = cells(1200, effect=0.8)
+    reference = adata[adata.obs["batch"] == "b0"].copy()
+    embed(reference)
+    assert "nothing to remove" in caplog.text
+    assert transferred(adata[adata.obs["batch"] != "b0"], reference)["is_right"].mean() > 0.95
+
+
+def test_a_model_file_carries_labels_but_no_row(pancreas, tmp_path):
+    reference, query, clean, _ = pancreas
+    model = adae.Model.from_anndata(reference, labels="label")
+    model.save(tmp_path / "atlas.h5")
+    assert transferred(query, tmp_path / "atlas.h5")["is_right"].mean() > clean - 0.02
+    gaps = np.linalg.norm(model.annotations[0].points[:, None] - reference.obsm["X_adae"], axis=2)
+    assert gaps.min() > 1e-3
+    with pytest.raises(ValueError, match="carries no label"):
+        transferred(query, adae.Model.from_anndata(reference))
+
+
+def test_gene_symbols_and_the_novelty_follow_the_key():
+    reference, query = cohort(), cohort(seed=1)
+    adae.tl.fit(reference, "batch", key_added="k", n_steps=2, progress=False)
+    expected = adae.tl.transform(query, reference, key="k", copy=True)
+    query.var["symbol"], query.var_names = query.var_names, [f"ENSG{j}" for j in range(query.n_vars)]
+    adae.tl.transform(query, reference, key="k", gene_symbols="symbol")
+    np.testing.assert_array_equal(query.obsm["k"], expected.obsm["k"])
+    assert query.obs["k_novelty"].between(0, 1).all()
+
+
+@pytest.fixture(scope="module")
+def site():
+    """A reference, a new site, and the share of a site's rows that a classifier calls rightly."""
+    adata = cohort(600, 300, n_batches=4, signal=0.45)
+    reference, new = adata[adata.obs["batch"] != "b3"].copy(), adata[adata.obs["batch"] == "b3"].copy()
+    classifier = LogisticRegression(C=0.03).fit(embed(reference, protect="label"), reference.obs["label"])
+
+    def accuracy(query, model=reference, **options):
+        embedding = adae.tl.transform(query, model, copy=True, **options).obsm["X_adae"]
+        return classifier.score(embedding, query.obs["label"])
+
+    return reference, new, accuracy
+
+
+def test_a_site_of_cases_only_keeps_its_diagnosis_unless_the_mix_is_said_to_be_the_same(site):
+    _, new, accuracy = site
+    cases = new[new.obs["label"] == "case"]
+    assert accuracy(cases) > 0.85 > 0.7 > accuracy(cases, composition="reference")
+    assert accuracy(new, composition="reference") > 0.95
+
+
+def test_a_large_platform_shift_is_removed(site):
+    _, new, accuracy = site
+    assert accuracy(holding(new, new.X + np.random.default_rng(0).normal(0, 4, new.n_vars))) > 0.9
+
+
+def test_one_sample_is_embedded_sensibly_and_never_stored(site):
+    reference, new, accuracy = site
+    assert np.mean([accuracy(new[[row]]) for row in range(20)]) >= 0.8
+    alone = adae.tl.transform(new[:2], reference, copy=True)
+    assert adae.Model.from_anndata(alone).design.variables[0].levels == ("b0", "b1", "b2")
+
+
+def test_a_site_is_calibrated_once_on_controls(site):
+    reference, new, accuracy = site
+    in_panel = ((new.obs["label"] == "control").cumsum() <= 15) & (new.obs["label"] == "control")
+    panel = adae.tl.transform(new[in_panel], reference, known="label", copy=True)
+    model, later = adae.Model.from_anndata(panel), new[~in_panel].copy()
+    assert accuracy(later, model) > 0.93
+    np.testing.assert_allclose(mapped(later[:1].copy(), model), mapped(later, model)[:1], atol=1e-4)
+    misspelt = annotated(new.X, batch="b9", label="Control")
+    with pytest.raises(ValueError, match=r"Control.*control"):
+        adae.tl.transform(misspelt, reference, known="label")
