@@ -42,9 +42,10 @@ def test_an_unlogged_batch_or_row_and_codes_for_missing_are_named(place, change,
         quick(adata)
 
 
-def test_one_batch_logged_at_another_total_and_base_is_converted(caplog):
+@pytest.mark.parametrize("batches", [["b1"], ["b0", "b2"]])
+def test_batches_logged_at_another_total_and_base_are_converted(batches, caplog):
     clean, odd = cells(), cells()
-    is_odd = (clean.obs["batch"] == "b1").to_numpy()[:, None]
+    is_odd = clean.obs["batch"].isin(batches).to_numpy()[:, None]
     clean.X, odd.X = logged(clean.X), np.where(is_odd, logged(odd.X, 1e6) / np.log(2), logged(odd.X))
     one, other = (np.linalg.norm(e[:100, None] - e[:100], axis=2).ravel() for e in (quick(clean), quick(odd)))
     assert np.corrcoef(one, other)[0, 1] > 0.99

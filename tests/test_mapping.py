@@ -148,6 +148,8 @@ def test_gene_symbols_and_the_novelty_follow_the_key():
     adae.tl.transform(query, reference, key="k", gene_symbols="symbol")
     np.testing.assert_array_equal(query.obsm["k"], expected.obsm["k"])
     assert query.obs["k_novelty"].between(0, 1).all()
+    ours, theirs = (adae.tl.correct(q, reference=reference, key="k", copy=True) for q in (query, expected))
+    np.testing.assert_array_equal(ours.layers["k_corrected"], theirs.layers["k_corrected"])
 
 
 @pytest.fixture(scope="module")

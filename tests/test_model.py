@@ -152,9 +152,13 @@ def test_a_model_survives_the_types_of_r():
     assert list(query.uns["adae"]["supervised_by"]) == ["label"]
 
 
-def test_a_changed_weight_fails_the_checksum(fitted):
+def test_a_changed_weight_or_name_fails_the_checksum(fitted):
     stored = adae.Model.from_anndata(fitted).to_dict()
     stored["stages"]["1"]["network"]["weights"]["0"][3, 3] += 1e-3
+    with pytest.raises(ValueError, match="checksum"):
+        adae.Model.from_dict(stored)
+    stored = adae.Model.from_anndata(fitted).to_dict()
+    stored["genes"]["names"] = stored["genes"]["names"][::-1]
     with pytest.raises(ValueError, match="checksum"):
         adae.Model.from_dict(stored)
 
@@ -183,3 +187,4 @@ def test_a_model_of_format_1_still_takes_unseen_levels(name):
     error = mapped(query, adata) - adata.obsm["X_adae"][is_first]
     assert np.linalg.norm(error) < 0.6 * np.linalg.norm(adata.obsm["X_adae"][is_first])
     assert query.obs["adae_novelty"].isna().all()
+    assert np.linalg.norm(mapped(query[:1].copy(), adata)) > 0.5

@@ -111,7 +111,7 @@ class Settings:
 
     def overruled_by(self, options: Options) -> "Settings":
         given = {field.name: getattr(options, field.name, None) for field in fields(self)}
-        return replace(self, **{name: value for name, value in given.items() if value is not None})  # type: ignore[arg-type]
+        return replace(self, **{name: value for name, value in given.items() if value is not None})
 
     @property
     def share_removed(self) -> float:

@@ -192,8 +192,10 @@ class ADAE(_Transformer):
     ----------
     confounder
         The columns of `X` that hold the confounders, by name or position. They are not features.
-    preset, strength, n_latent, n_clusters, n_steps, dropout, variational, regime, unlabelled, normalize, device
+    preset, strength, n_latent, n_clusters, n_steps, dropout, variational, regime, normalize, device
         As in :func:`adae.tl.fit`.
+    unlabelled
+        A value of `protect` or `label` that counts as missing.
     composition
         As in :func:`adae.tl.transform`.
     categorical, continuous

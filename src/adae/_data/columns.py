@@ -99,7 +99,7 @@ def require_variation(column: Column, role: str, min_levels: int = 2) -> None:
     if column.is_categorical and n_distinct == len(known):
         raise ValueError(
             f"The {role} {column.name!r} has a level per row ({n_distinct} levels), like an ID column. "
-            f"Choose a column that groups the rows, or name it in {option('continuous')} if it is a measurement."
+            f"Choose a column that groups the rows, or name it in {option('continuous')} if it is measured."
         )
     if n_missing := len(column.values) - len(known):
         logger.warning(

@@ -76,7 +76,9 @@ def depth(rows: pd.DataFrame) -> float | None:
 def zeros_stand_apart(rows: pd.DataFrame) -> bool:
     """Whether a gap parts zero from the log intensities, so that it can only mean "not measured"."""
     low, high = rows["smallest"].median(), rows["largest"].median()
-    return bool(rows["zeros"].any() and rows["fractions"].any() and low > high / 3 and not log_base(rows))
+    # Logged counts have such a gap too, but are mostly zeros, or lie on a lattice.
+    is_dense = 0 < rows["zeros"].sum() < 1.5 * rows["detected"].sum()
+    return bool(is_dense and rows["fractions"].any() and low > high / 3 and not log_base(rows))
 
 
 def _lattice_error(rows: pd.DataFrame, base: float | None) -> float:

@@ -91,9 +91,9 @@ class Genes:
         if (share := is_absent[self.used].mean()) > 0.5:
             missing = [self.names[gene] for gene in self.used[is_absent[self.used]][:3]]
             raise ValueError(
-                f"Only {1 - share:.0%} of the model's {len(self.used)} genes have values in {where}; at least "
-                f"50% are needed. It lacks names like {missing}, and has names like {list(given[:3])}. Match "
-                f"by another column with {option('gene_symbols')}, or fit again on the genes that both have."
+                f"Only {1 - share:.0%} of the model's {len(self.used)} genes have values in {where}; at "
+                f"least 50% are needed. It lacks names like {missing}, and has names like {list(given[:3])}. "
+                f"Match by another column with {option('gene_symbols')}, or fit again on the shared genes."
             )
 
 

@@ -59,7 +59,7 @@ class Rows:
 
     def map(self, function: Callable[..., Any], *aligned: Any, subset: np.ndarray | None = None) -> Any:
         """The results of `apply`, which have a row per row, in one array; or in one each, for tuples."""
-        results, start, n_rows = [], 0, self.n_rows if subset is None else len(subset)
+        results, start, n_rows = list[np.ndarray](), 0, self.n_rows if subset is None else len(subset)
         for found in self.apply(function, *aligned, subset=subset):
             parts = found if isinstance(found, tuple) else (found,)
             results = results or [np.empty((n_rows, *part.shape[1:]), part.dtype) for part in parts]

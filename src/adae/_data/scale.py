@@ -85,7 +85,7 @@ class Scale:
                 bases[level], gains[level] = base, self.gain * (1 if is_usual else usual / total)
             elif not low / 3 <= total <= 3 * high:
                 raise ValueError(
-                    f"The model was fitted on logs of counts that total about {usual:.4g} in a row, but these "
+                    f"The model was fitted on logs of rows that total about {usual:.4g}, but these "
                     f"{len(members)} rows total {total:.4g}, and are too few to convert. Normalise and log "
                     f"them as the reference was, or give at least {MIN_BATCH_ROWS} rows."
                 )
@@ -123,13 +123,13 @@ class Scale:
             )
         if self.total is not None and survey.n_negative:
             raise ValueError(
-                f"The input is read as counts, but {survey.n_negative} of its values are negative. Set missing "
-                f"values to NaN, or fit with {option('normalize', False)} if these are not counts."
+                f"The input is read as counts, but {survey.n_negative} of its values are negative. Set "
+                f"missing values to NaN, or fit with {option('normalize', False)} if these are not counts."
             )
         value, row, column = survey.extreme
         if not (self.is_given or self.are_counts) and abs(value) > _largest_plausible(sample, survey):
             raise ValueError(
-                f"The input is read as log or scaled values, but row {survey.row_names[row]!r} holds {value:.6g} "
+                f"The input is read as log values, but row {survey.row_names[row]!r} holds {value:.6g} "
                 f"for {survey.gene_names[column]!r}. Log every row, set codes for missing values to NaN, or "
                 f"fit with {option('normalize', False)} if the value is right."
             )

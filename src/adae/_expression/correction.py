@@ -43,7 +43,7 @@ EDGE = 1e-6
 
 @dataclass(frozen=True)
 class Correction:
-    """`states` are centres in the embedding. Without negative input, zeros stay and no value turns negative."""
+    """`states` are centres in the embedding. Without negative input, zeros stay and none goes below."""
 
     model: Model
     read: Reader

@@ -17,11 +17,13 @@ from adae._data.rows import Rows
 from adae._data.sampling import sample_rows
 from adae._numerics.linear import cluster_within
 
-VOTING_ROWS, N_VOTERS = 20_000, 15
-CALIBRATION_ROWS, N_FOLDS = 3000, 5
-ROWS_PER_CENTROID, N_CENTROID_VOTERS = 4, 7
+VOTING_ROWS, N_VOTERS = 20_000, 8
+CALIBRATION_ROWS, PRIOR_ROWS, N_FOLDS = 3000, 400, 5
+ROWS_PER_CENTROID, N_CENTROID_VOTERS = 4, 5
 #: A vote weighs its distance to minus this power, so that a rare label is not outvoted from afar.
 SHARPNESS = 4
+#: It also weighs its label's size to minus this power.
+BALANCE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,9 +68,11 @@ class Annotation:
         folds = (batches if batches.any() else np.arange(len(rows))) % N_FOLDS
         shares, is_right = [], []
         for fold in np.unique(folds)[: N_FOLDS * folds.any()]:
-            # A label that loses most of its voters with this batch would make the others look worse than they are.
+            # A label that loses most of its voters with this batch would make the rest look worse.
             left = np.bincount(codes[folds != fold], minlength=len(column.levels))[codes]
-            asked = np.flatnonzero((folds == fold) & (left >= np.minimum(group_sizes(codes) / 2, N_VOTERS)))
+            asked = np.flatnonzero(
+                (folds == fold) & (left >= np.minimum(group_sizes(codes) / 2, 2 * N_VOTERS))
+            )
             if len(asked := rng.permutation(asked)[: CALIBRATION_ROWS * len(asked) // len(rows) + 1]):
                 winner, share = replace(whole, points=points[folds != fold], codes=codes[folds != fold]).vote(
                     points[asked]
@@ -77,8 +81,8 @@ class Annotation:
                 is_right.append(winner == codes[asked])
         if not shares:
             return whole
-        # The points on the diagonal keep a handful of rows from promising certainty.
-        prior = np.linspace(0, 1, 5)
+        # Split votes are few, so their accuracy leans on the share itself.
+        prior = np.linspace(0, 1, PRIOR_ROWS)
         curve = IsotonicRegression().fit(np.concatenate([*shares, prior]), np.concatenate([*is_right, prior]))
         return replace(whole, vote_shares=curve.X_thresholds_, accuracies=curve.y_thresholds_)
 
@@ -97,6 +101,7 @@ class Annotation:
         search = NearestNeighbors(n_neighbors=min(self.n_voters, len(self.points)), algorithm="brute")
         distances, voters = search.fit(self.points).kneighbors(points)
         votes, weights = self.codes[voters], ((distances[:, :1] + 1e-9) / (distances + 1e-9)) ** SHARPNESS
+        weights *= np.bincount(self.codes)[votes] ** -BALANCE
         support = (
             np.einsum("ijk,ik->ij", votes[:, :, None] == votes[:, None], weights)
             / weights.sum(axis=1)[:, None]

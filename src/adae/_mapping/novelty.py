@@ -144,7 +144,7 @@ class Reference:
     def _distances(
         self, profiles: np.ndarray, sampling: np.ndarray, sizes: np.ndarray, is_present: np.ndarray
     ) -> np.ndarray:
-        """From each group to the nearest centroid, without its depth, its sampling noise and a common shift."""
+        """From each group to the nearest centroid, less depth, sampling noise and a common shift."""
         centroids = unit_rows((self.centroids + self.mean * self.weight) * is_present)
         lengths = np.maximum(squared_lengths(profiles) - sampling, sampling) + 1e-12
         profiles, shift = profiles / np.sqrt(lengths)[:, None], np.zeros_like(self.mean)

@@ -46,7 +46,6 @@ class Query:
         layer: str | None,
         rng: np.random.Generator,
         *,
-        gene_symbols: str | None = None,
         is_mapped: bool = False,
         size: int = SAMPLE_ROWS,
     ) -> Query:
@@ -58,7 +57,9 @@ class Query:
             raise ValueError(
                 f"obsm[{obsm!r}] has {len(names)} columns, but the model reads {len(model.genes.names)}."
             )
-        if gene_symbols is not None and obsm is None:
+        # A query's model remembers its column of names, which the reference need not have.
+        gene_symbols = model.gene_symbols
+        if gene_symbols is not None and obsm is None and (not is_mapped or gene_symbols in adata.var.columns):
             require_key(gene_symbols, adata.var.columns, "var")
             names = pd.Index(np.asarray(adata.var[gene_symbols], str))
         confounders = _confounders(adata, model, is_mapped=is_mapped)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ KEYS: dict[Any, dict[str, Any]] = {
         "method": str, "settings": Settings, "genes": Genes, "design": Design, "stages": [Stage],
         "reference": Reference, "annotations": [Annotation], "history": {str: {str: FLOATS}},
         "labels": NAMES, "continuous_labels": NAMES, "unlabelled": str,
-        "fingerprints": HASHES, "layer": str, "obsm": str,
+        "fingerprints": HASHES, "gene_symbols": str, "layer": str, "obsm": str,
     },
     Settings: {
         "recipe": str, "n_latent": int, "n_steps": int, "n_clusters": int, "dropout": float,
@@ -70,7 +71,9 @@ KEYS: dict[Any, dict[str, Any]] = {
         "location": FLOATS, "spread": FLOATS, "variance": FLOATS, "limit": FLOATS, "spread_floor": float,
         "axis_variances": FLOATS, "centroids": FLOATS, "classes": NAMES,
     },
-    LevelShift: {"location": FLOATS, "centroids": FLOATS, "reach": float, "classes": NAMES, "log_gain": FLOATS},
+    LevelShift: {
+        "location": FLOATS, "centroids": FLOATS, "reach": float, "classes": NAMES, "log_gain": FLOATS,
+    },
     Erasure: {"directions": FLOATS},
     Encoder: {"network": Network},
     Network: {
@@ -80,7 +83,9 @@ KEYS: dict[Any, dict[str, Any]] = {
     Sphere: {"softness": float},
     SoftClusters: {"centres": FLOATS, "means": FLOATS, "shifts": FLOATS, "softness": float},
     LinearMap: {"matrix": FLOATS},
-    LabelGuide: {"stages": [Stage], "n_extra": int, "slopes": FLOATS, "offsets": FLOATS, "directions": FLOATS},
+    LabelGuide: {
+        "stages": [Stage], "n_extra": int, "slopes": FLOATS, "offsets": FLOATS, "directions": FLOATS,
+    },
     Reference: {
         "mean": FLOATS, "weight": FLOATS, "centroids": FLOATS, "embedded": FLOATS,
         "usual_of_rows": FLOATS, "usual_of_groups": FLOATS,
@@ -95,7 +100,7 @@ KEYS: dict[Any, dict[str, Any]] = {
 
 def write(model: Any) -> dict[str, Any]:
     stored = _write(model, dict)
-    return {"format": FORMAT, "format_version": VERSION, "checksum": _checksum(stored), **stored}
+    return {"format": FORMAT, "format_version": VERSION, "checksum": f"{_checksum(stored):08x}", **stored}
 
 
 def read(stored: Any, source: str) -> dict[str, Any]:
@@ -105,21 +110,19 @@ def read(stored: Any, source: str) -> dict[str, Any]:
     try:
         if (version := _read(stored["format_version"], int)) > VERSION:
             raise ValueError(
-                f"{source} is in a newer format (version {version}); this adae reads up to version {VERSION}. "
+                f"{source} is in a newer format (version {version}); this adae reads up to {VERSION}. "
                 "Upgrade adae."
             )
         fields = _read(format1.migrate(stored) if version == 1 else stored, dict)
         for key in ("method", "settings", "genes", "stages"):
             fields[key]
-        is_whole = version == 1 or _checksum(_write(fields, dict)) == _read(stored["checksum"], str)
+        is_whole = version == 1 or _checksum(_write(fields, dict)) == int(_read(stored["checksum"], str), 16)
     except (KeyError, TypeError) as error:
         raise ValueError(
             f"{source} is damaged or incomplete ({error}). Fit or save the model again."
         ) from error
     if not is_whole:
-        raise ValueError(
-            f"{source} is damaged: its numbers do not match its checksum. Copy or save it again."
-        )
+        raise ValueError(f"{source} is damaged: it does not match its checksum. Copy or save it again.")
     return fields
 
 
@@ -163,16 +166,9 @@ def _read(value: Any, kind: Any) -> Any:
     return array.astype(kind) if isinstance(kind, str) else kind(array.item())
 
 
-def _checksum(stored: dict[str, Any]) -> str:
-    total = 0
-    for array in _arrays(stored):
-        total = zlib.crc32(np.ascontiguousarray(array, "<f4").data, total)
-    return f"crc32:{total:08x}"
-
-
-def _arrays(stored: Any) -> Iterator[np.ndarray]:
+def _checksum(stored: Any, total: int = 0) -> int:
     if isinstance(stored, dict):
-        for key in sorted(stored):
-            yield from _arrays(stored[key])
-    elif isinstance(stored, np.ndarray) and stored.dtype != object:
-        yield stored
+        return reduce(lambda so_far, key: _checksum(stored[key], so_far), sorted(stored), total)
+    if isinstance(stored, np.ndarray) and stored.dtype != object:
+        return zlib.crc32(np.ascontiguousarray(stored, stored.dtype.newbyteorder("<")).data, total)
+    return zlib.crc32("|".join(map(str, np.atleast_1d(stored).tolist())).encode(), total)

@@ -47,6 +47,7 @@ class Model:
     continuous_labels: tuple[str, ...] = ()
     unlabelled: str | None = None
     fingerprints: np.ndarray | None = None
+    gene_symbols: str | None = None
     layer: str | None = None
     obsm: str | None = None
 
@@ -71,7 +72,8 @@ class Model:
         name = slot_names(key)[1]
         if name not in adata.uns:
             raise ValueError(
-                f"There is no model in uns[{name!r}]. Run adae.tl.fit first, or give its key_added as {option('key')}."
+                f"There is no model in uns[{name!r}]. Run adae.tl.fit first, or give its key_added as "
+                f"{option('key')}."
             )
         model, rng = (
             cls.from_dict(adata.uns[name], source=f"uns[{name!r}]"),
@@ -137,7 +139,7 @@ def embed_block(model: Model, device: torch.device, values: Block, *confounders:
 
 
 def judged_genes(model: Model, values: Block, confounders: Sequence[np.ndarray]) -> Block:
-    """The genes in which novelty is judged: a cohort's without its levels' effects, and others as they are."""
+    """The genes in which novelty is judged: a cohort's adjusted ones, and others as they are."""
     if not (first := projection(model)).reads_levels:
         return values
     return first.deviations(values, Slots.of(model.design, confounders, values.shape[0])).numpy()

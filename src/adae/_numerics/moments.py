@@ -32,7 +32,7 @@ def level_moments(
     weights: np.ndarray | None = None,
     variance: np.ndarray | None = None,
 ) -> Moments:
-    """From centred values, which may hold NaN. With a reference's `variance`, small levels are left to the caller."""
+    """From centred values, which may hold NaN. Given a reference's `variance`, none is shrunk."""
     is_missing, regression = (
         np.isnan(deviations),
         Regression(design, protected, weights, shrink_small=variance is None),

@@ -19,7 +19,7 @@ SHIFT_ON_AXES = 4.0
 
 
 class Placement(NamedTuple):
-    """Each row's centroid, its `offsets` from there, a weight that is low if it is near none, and its gain."""
+    """Each row's centroid, its `offsets` from there, a weight that is low if it is far, and its gain."""
 
     centroid: np.ndarray
     offsets: np.ndarray

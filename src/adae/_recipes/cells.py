@@ -34,11 +34,17 @@ from adae._train.task import MINIBATCH, Task
 MIN_DIMENSIONS, MAX_DIMENSIONS = 24, 128
 #: With more cells than this, the axes that are left out hold more and more structure, and less noise.
 NOISY_CELLS = 15_000
+#: The network's losses have their stated weights at this many cells, and weigh more or less within limits.
+#: They smooth, which helps where cells are few and blurs the rare types among many.
+USUAL_CELLS, MAX_METRIC, ADVERSARY_RANGE = 3000, 4.0, (0.3, 2.0)
 #: Plain components for the classifier of a guided fit. They are kept small, so as not to sway the shifts.
 N_EXTRA_FEATURES, EXTRA_SCALE = 64, 0.01
+FIRST_ROUND_CELLS = 50_000
 N_CENTROIDS, N_BROAD_TYPES = 64, 16
 #: A metric loss that weighs less than this changes nothing, and is not computed.
 MIN_METRIC = 0.05
+#: Rows have about unit length by the end, where the first sphere meets them at the root of their width.
+FINAL_SOFTNESS = 0.02
 
 
 @dataclass(frozen=True)
@@ -48,18 +54,19 @@ class Parameters:
     centroid_rounds: int = 2
     cells_per_centroid: int = 20
     max_centroids: int = 800
-    #: Up to three k-means runs are pooled, as long as they assign no more cells than this in all.
-    pooled_cells: int = 60_000
+    #: Several k-means runs are pooled, as long as they assign no more cells than this in all.
+    pooled_cells: int = 80_000
+    max_runs: int = 8
     shrinkage: float = 1.0
+    #: Clusters are sought under less shrinkage, so that a faint axis can still grow.
+    search_shrinkage: float = 0.35
     #: The axes' variances are evened out by the first power in an atlas, and by the second in noisy data.
-    evening: tuple[float, float] = (0.2, 0.06)
+    evening: tuple[float, float] = (0.2, 0.08)
     matched_shift: bool = True
     whitening: float = 2.0
     training_rows: int = 5000
     contest: Contest = Contest(learning_rate=1e-2, categorical=0.25, continuous=0.5, blur=0.7, n_rounds=1)
-    #: The metric loss weighs one at this many cells. It smooths, which helps few cells and blurs rare types.
-    metric_cells: float = 3000
-    max_metric: float = 4.0
+    metric: float = 1.0
     input_noise: float = 0.9
     #: The cold term keeps close populations apart, and the warm one keeps each compact.
     temperatures: dict[float, float] = field(default_factory=lambda: {0.12: 0.15, 0.8: 1.5})
@@ -132,13 +139,17 @@ def _axes(sample: Sample, parameters: Parameters) -> tuple[Features, np.ndarray,
     features = Features(scaled_genes(sample), settings.n_clusters, n_axes, sample.rng)
     denoising = float(np.interp(noisiness, [0, 1], parameters.evening)), parameters.shrinkage * noisiness
     n_centroids = min(len(sample) // parameters.cells_per_centroid, parameters.max_centroids)
-    n_runs = int(np.clip(parameters.pooled_cells // len(sample), 1, 3))
+    n_runs = int(np.clip(parameters.pooled_cells // len(sample), 1, parameters.max_runs))
     extra = [features.plain_axes(n_extra) * EXTRA_SCALE] if n_extra else []
     # Too few centroids would span fewer axes than the plain components do.
     for remaining in reversed(range(parameters.centroid_rounds if n_centroids >= n_axes else 0)):
-        n_rows = parameters.pooled_cells if remaining else len(sample)
+        n_rows = FIRST_ROUND_CELLS if remaining else len(sample)
         features.turn_to_centroids(
-            features.denoised(*denoising), n_rows, n_centroids, n_runs, parameters.cells_per_centroid
+            features.denoised(denoising[0], denoising[1] * parameters.search_shrinkage),
+            n_rows,
+            n_centroids,
+            n_runs,
+            parameters.cells_per_centroid,
         )
         advance(0.3)
     own = features.denoised(*denoising)
@@ -200,7 +211,7 @@ def _network(
         anchors, positives = codes.chunk(2)
         return neighbour_loss(anchors, positives, own_group[rows[len(anchors) :]], parameters.temperatures)
 
-    weight = min(parameters.metric_cells / n_cells, parameters.max_metric)
+    weight = parameters.metric * min(USUAL_CELLS / n_cells, MAX_METRIC)
     pulls = (
         {"metric": Pull(weight, drawn.reshape(settings.n_steps, -1), noise, metric)}
         if weight >= MIN_METRIC
@@ -215,7 +226,9 @@ def _network(
     slots, is_knot = training.slots, training.design.is_continuous
     return train_jointly(
         task,
-        parameters.contest,
+        parameters.contest._replace(
+            categorical=parameters.contest.categorical * np.clip(USUAL_CELLS / n_cells, *ADVERSARY_RANGE)
+        ),
         confounders,
         slots,
         is_knot,
@@ -246,4 +259,8 @@ def _soft_correction(sample: Sample, embedding: Tensor, n_cells: int, parameters
         )
         points, centres = stage(tensor(points), sample.slots).numpy(), stage.means
         stages.append(stage)
-    return [*stages, damping(points, sample.regression, parameters.damping * settings.strength)]
+    return [
+        *stages,
+        damping(points, sample.regression, parameters.damping * settings.strength),
+        Sphere(FINAL_SOFTNESS),
+    ]

@@ -1,4 +1,4 @@
-"""From a matrix of any size to a model: choose the scale, the genes and the recipe, and run it on a sample."""
+"""From a matrix of any size to a model: choose the scale, genes and recipe, and fit a sample."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def open_training_rows(
     if mask is not None and height * mask.sum() > MAX_TABLE_VALUES:
         raise ValueError(
             f"{mask.sum():,} genes are too many to fit on; with these rows and levels the limit is "
-            f"{MAX_TABLE_VALUES // height:,}. Choose fewer with {option('mask_var')}, or leave it to the model."
+            f"{MAX_TABLE_VALUES // height:,}. Choose fewer with {option('mask_var')}, or let the model."
         )
     selects = mask is None and rows.n_columns > SHALLOW_GENE_LIMIT
     survey = Survey.of(
@@ -89,7 +89,7 @@ def log_values(
     confounders: Sequence[Column] = (),
     standardize_rows: bool = False,
 ) -> Block:
-    """All rows of a small `matrix` on the usual log scale, in the genes that the `fitted` rows would choose."""
+    """All rows of a small `matrix` on the usual log scale, in the genes that the `fitted` rows choose."""
     columns = [column.take(fitted) for column in confounders]
     survey = Survey.of(Rows(matrix[fitted]), row_names[fitted], gene_names, columns, rng, SELECTION_ROWS)
     genes = Genes.choose(survey, Scale.detect(survey.sample, normalize), mask)

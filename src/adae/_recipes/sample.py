@@ -96,7 +96,7 @@ class Fitted(NamedTuple):
 def rows_to_learn_from(
     levels: np.ndarray, label: Column | None, size: int, n_labelled: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """A sample in which up to `n_labelled` places go first to labelled rows, drawn so that rare labels stay."""
+    """A sample in which up to `n_labelled` places go first to labelled rows, rare ones above all."""
     first = (
         None
         if label is None

@@ -66,7 +66,7 @@ class Unseen:
         if strangers := sorted(set(labels[np.unique(self.known.values)].tolist()) - {"", *classes}):
             raise ValueError(
                 f"{self.known.name!r} holds {strangers[:5]}, but the classes that the model protected are "
-                f"{sorted(set(classes) - {''})}. Name the label when fitting the reference, and spell it alike."
+                f"{sorted(set(classes) - {''})}. Protect the label in the fit, and spell it alike."
             )
         return ((labels[:, None] == np.array(classes)) | (labels[:, None] == ""))[self.known.values]
 

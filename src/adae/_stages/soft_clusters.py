@@ -15,7 +15,7 @@ from adae._numerics.linear import matmul, tensor
 from adae._runtime import in_parallel
 from adae._stages.base import Slots, Stage, Unseen
 
-PRIOR_ROWS = 5.0
+PRIOR_ROWS = 3.0
 # An unseen level took no part in forming the clusters, so its large shifts are trusted less.
 UNSEEN_TOLERANCE = 0.6
 

@@ -56,7 +56,7 @@ class Adversary:
         return self._loss(codes, rows, to_prior=False, weighted=weighted)
 
     def advantage(self, codes: Tensor, rows: Tensor) -> Tensor:
-        """How far its guess is from the prior. Unlike its error, this has a gradient when it is always right."""
+        """How far its guess is from the prior. This has a gradient even when it is always right."""
         return self._loss(codes, rows, to_prior=True, weighted=True)
 
     def _loss(self, codes: Tensor, rows: Tensor, *, to_prior: bool, weighted: bool) -> Tensor:

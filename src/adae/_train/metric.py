@@ -10,7 +10,7 @@ from torch.nn import functional
 def neighbour_loss(
     anchors: Tensor, positives: Tensor, groups: Tensor, temperatures: dict[float, float]
 ) -> Tensor:
-    """InfoNCE, weighted by temperature. Negatives share the positive's group, so telling groups apart is vain."""
+    """InfoNCE. Negatives share the positive's group, so that telling groups apart earns nothing."""
     similarity = torch.addmm((groups[:, None] != groups).to(anchors.dtype), anchors, positives.T, beta=-9)
     terms = [
         -weight * (similarity / heat).log_softmax(dim=1).diagonal().mean()

@@ -22,8 +22,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": functional.relu, "
 class Network:
     """A perceptron, with an optional linear `skip` and a `side` input of confounders to its first layer.
 
-    One that `is_residual` adds its output to the leading inputs. The arrays are NumPy's in a stored model and tensors in use. Unlike `torch.nn`'s layers, it draws
-    nothing from the global random generator.
+    One that `is_residual` adds its output to the leading inputs. The arrays are NumPy's in a stored model and
+    tensors in use. Unlike `torch.nn`'s layers, it draws nothing from the global random generator.
     """
 
     weights: tuple[Any, ...]

@@ -30,10 +30,10 @@ def correct(
 ) -> AnnData | None:
     """Remove the confounders' estimated effect from every gene, and keep each row's own variation.
 
-    The effect is estimated among cells in the same state, so it is not misled by the batches'
-    composition. The fit's `protect` columns stay where `obs` has them, and a
-    `strength` under 1 removes that share. Test for differential expression on the uncorrected data, with
-    the confounders as covariates: a test cannot see the error of this estimate.
+    The effect is estimated among cells in the same state, so it is not misled by the batches' composition.
+    The effects of the fit's `protect` and `label` columns stay where `obs` has them, and a `strength` under
+    1 removes that share. Test for differential expression on the uncorrected data, with the confounders as
+    covariates: a test cannot see the error of this estimate.
 
     Parameters
     ----------
@@ -73,8 +73,8 @@ def correct(
         survey, codes = query.source.survey, query.codes()
         if adata.n_obs * adata.n_vars > MAX_VALUES and (not survey.rows.is_sparse or survey.n_negative):
             raise ValueError(
-                f"The result would be dense, with {adata.n_obs:,} rows by {adata.n_vars:,} genes; the limit is "
-                f"{MAX_VALUES:,} values. Give a sparse matrix without negative values, or fewer rows."
+                f"The result would be dense, with {adata.n_obs:,} rows by {adata.n_vars:,} genes; the limit "
+                f"is {MAX_VALUES:,} values. Give a sparse matrix without negative values, or fewer rows."
             )
         if reference is None and not any(column.varies for column in query.confounders):
             raise ValueError(
@@ -136,10 +136,11 @@ def _open_reference(
 ) -> Query:
     if not share_a_space(gene_model(reference, key), query.model):
         raise ValueError("The reference holds another model. Run adae.tl.transform(query, reference) first.")
-    names, own = reference.var_names, query.adata.var_names
+    anchor = open_fitted(reference, query.model, layer if layer in reference.layers else None, rng)
+    names, own = anchor.source.survey.gene_names, query.source.survey.gene_names
     if not names.equals(own) and len(unmatched := own.difference(names).union(names[names.duplicated()])):
         raise ValueError(
             f"{len(unmatched)} genes, such as {list(unmatched[:5])}, are absent from the reference or twice "
             "in it. Keep the genes that both have, with unique names."
         )
-    return open_fitted(reference, query.model, layer if layer in reference.layers else None, rng)
+    return anchor

@@ -76,7 +76,7 @@ def _rankings(adata: AnnData, key: str | None) -> pd.DataFrame:
     table = pd.DataFrame(adata.varm[f"{prefix}_attribution"], index=names).add_prefix("latent_")
     if f"{prefix}_moved" in adata.var.columns:
         table["moved"] = adata.var[f"{prefix}_moved"].to_numpy()
-    places = model.genes.places(names)[model.genes.used]
+    places = model.genes.places(pd.Index(adata.var.get(model.gene_symbols, names)))[model.genes.used]
     table = table.iloc[places[places >= 0]].groupby(level=0).max()
     if (table := table.loc[:, table.nunique() > 1]).empty:
         raise ValueError("All genes have the same attribution, so there is no ranking to test.")

@@ -84,7 +84,7 @@ def generalization(
     options
         Settings of :func:`fit` for every method, such as `{"n_latent": 20}`.
     protect
-        As in :func:`fit`, for AD-AE. It is then fitted on neither set of scored rows, and may protect `label`.
+        As in :func:`fit`, for AD-AE. It then sees no scored row, so it may protect `label`.
     composition
         As in :func:`transform`, for the held-out domain.
     groups

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import TypeAlias, get_args
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from adae._common import DEFAULT_SEED, Seed, logger, option, slot_names
+from adae._common import DEFAULT_SEED, Seed, logger, option, require_key, slot_names
 from adae._data.columns import level_name, read_column, without_level
 from adae._data.groups import group_means
 from adae._data.inputs import require_writable
@@ -85,8 +86,11 @@ def transform(
         raise ValueError(
             f"{option('known')} aligns a batch, but this model reads no confounder. Leave it out."
         )
+    for name in model.confounders if known is not None else ():
+        require_key(name, query.obs.columns, "obs, which must name the site that is calibrated")
+    model = replace(model, gene_symbols=gene_symbols)
     with own_state():
-        opened = Query.open(query, model, layer, generator, gene_symbols=gene_symbols)
+        opened = Query.open(query, model, layer, generator)
         require_writable(query, key, model.obsm if layer is None else None, copy=copy)
         labels = (
             None
@@ -95,7 +99,7 @@ def transform(
         )
         opened = opened.aligned(composition, labels, generator, MIN_CLUSTER_ROWS)
         embedding, novelty = embed_and_score(opened, device, generator)
-        if projection(model).reads_levels and opened.has_unseen_levels():
+        if getattr(projection(model), "axis_variances", None) is not None and opened.has_unseen_levels():
             # The effect of one or two samples would be those samples, so it is used but never stored.
             embedding = embed_and_score(opened.aligned(composition, labels, generator, 1), device, generator)[
                 0
@@ -130,9 +134,9 @@ def transfer_labels(
 ) -> AnnData | None:
     """Give each query row the label of its neighbours in the reference.
 
-    The 15 nearest labelled rows vote, the nearer ones weighing more; in a model, the 7 nearest centroids.
-    At most 20,000 reference rows take part, drawn so that rare labels stay. :func:`transform` runs first,
-    unless the query is already in the reference's space and none of its options is given.
+    The 8 nearest labelled rows vote, or in a model the 5 nearest centroids; near ones and rare labels weigh
+    more. At most 20,000 reference rows take part, drawn so that rare labels stay. :func:`transform` runs
+    first, unless the query is already in the reference's space and none of its options is given.
 
     Parameters
     ----------

@@ -83,8 +83,8 @@ def tune(
     -------
     A row per candidate: its `n_latent`, `n_clusters`, `dropout` and `strength`; the means over the folds
     of `leakage` and `signal`, both from 0 to 1, and of `score`, which is `signal * (1 - leakage)`; their
-    standard deviations `leakage_sd`, `signal_sd` and `score_sd`; and `best`, true for the highest score. Without a confounder `leakage`
-    is NaN and the score is the signal. Nothing is written.
+    standard deviations `leakage_sd`, `signal_sd` and `score_sd`; and `best`, true for the highest score.
+    Without a confounder `leakage` is NaN and the score is the signal. Nothing is written.
     """
     if method not in ("adae", "metcc"):
         raise ValueError(f"method must be 'adae' or 'metcc', not {method!r}.")
