@@ -12,6 +12,7 @@ exclude_patterns = ["_build", "_templates", "jupyter_execute", "**/.ipynb_checkp
 html_theme = "furo"
 html_title = f"adae {release}"
 
+myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3
 
 default_role = "literal"
