@@ -4,6 +4,9 @@ FOLDER holds h5ad files of raw counts with obs["batch"] and obs["label"]. Needs 
 Both tools score the same cells, with exact neighbours, in a PCA and in the default fit.
 """
 
+import native_blas  # noqa: F401
+
+# isort: split
 import sys
 import time
 from pathlib import Path

@@ -1,5 +1,8 @@
 """Time and peak memory of every public function, beside its peer: python benchmarks/functions.py."""
 
+import native_blas  # noqa: F401
+
+# isort: split
 import tempfile
 from collections.abc import Callable
 from pathlib import Path

@@ -21,10 +21,10 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import scanpy as sc
-from adae._metrics.prediction import draw_folds, neighbours, outcomes, score
 from tqdm.auto import tqdm
 
 import adae
+from adae._evaluation.prediction import draw_folds, neighbours, outcomes, score
 from adae._files import atomic_path
 from adae._metrics.probes import leakage
 

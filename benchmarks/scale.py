@@ -3,6 +3,9 @@
 `disk` writes 17 GB to the temporary folder.
 """
 
+import native_blas  # noqa: F401
+
+# isort: split
 import sys
 import tempfile
 from pathlib import Path

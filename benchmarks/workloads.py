@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 
 import anndata as ad
-import harmonypy
 import numpy as np
 import pandas as pd
 import psutil
@@ -94,6 +93,8 @@ def fit(adata: ad.AnnData, **options: object) -> None:
 
 def harmony(adata: ad.AnnData) -> None:
     """PCA and Harmony, after the usual preparation where the input is raw counts of all genes."""
+    import harmonypy
+
     if adata.n_vars > 2000:
         sc.pp.highly_variable_genes(logged(adata), n_top_genes=2000)
     sc.pp.pca(adata, n_comps=50)
