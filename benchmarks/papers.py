@@ -9,10 +9,9 @@ experiment, method and seed is one file under RESULTS, so a stopped run resumes 
 from __future__ import annotations
 
 import argparse
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import scanpy as sc
+from common import markdown_rows
+from real_data import read
 from tqdm.auto import tqdm
 
 import adae
@@ -31,13 +32,17 @@ from adae._metrics.probes import leakage
 DATA_SETS = ("breast_3study", "tcga_glioma", "cfdna_griffin", "crc_microbiome")
 #: The largest study, and the one on another platform.
 HELD_OUT, OTHER_STUDIES = "SCANB", ("EXPO", "VDX")
-N_SEEDS, N_SWEEP_SEEDS = 10, 3
+#: Side experiments and the long schedules have fewer seeds.
+N_SEEDS, N_FEW_SEEDS = 5, 3
 NETWORKS = ("autoencoder_paper", "adae_paper", "adae")
 BATCH_METHODS = ("pca", "center", "standardize", "combat", *NETWORKS)
 METCC_METHODS = ("pca_paper", "pca", "hcp", "metcc_paper", "metcc")
 SWEEPS = {"n_latent": (10, 150), "n_clusters": (50, 200)}
 #: The λ of 1 that the paper states, where the preset has the 0.1 of its authors' scripts.
 STATED_WEIGHT = "adae_paper strength=10"
+#: The alternations of the authors' glioma scripts, where the preset has the 200 of their breast script.
+LONG_SEX, LONG_AGE = "adae_paper n_steps=3000", "adae_paper n_steps=5000"
+SAME_MIX = "adae composition=reference"
 COLOURS = {"batch": "Study", "label": "ER status", "grade": "Grade"}
 
 
@@ -51,27 +56,23 @@ class Experiment:
     methods: Sequence[str]
     n_seeds: int = N_SEEDS
 
-
-@cache
-def read(folder: Path, name: str) -> ad.AnnData:
-    adata = ad.read_h5ad(folder / f"{name}.h5ad")
-    if adata.uns["values"] == "relative_abundance":
-        adata.X = np.log10(adata.X + 1e-5)
-    return adata
+    def seeds(self, method: str) -> range:
+        return range(N_FEW_SEEDS if method in (LONG_SEX, LONG_AGE) else self.n_seeds)
 
 
-def split_settings(method: str) -> tuple[str, dict[str, int]]:
+def split_settings(method: str) -> tuple[str, dict[str, Any]]:
     """A method with changed settings is spelt as in `adae n_latent=10`."""
     name, *settings = method.split()
-    return name, {key: int(value) for key, value in (setting.split("=") for setting in settings)}
+    pairs = (setting.split("=") for setting in settings)
+    return name, {key: int(value) if value.isdigit() else value for key, value in pairs}
 
 
 def breast_embedding(adata: ad.AnnData, method: str, seed: int, fitted: np.ndarray) -> np.ndarray:
     name, options = split_settings(method)
     name, _, preset = name.partition("_")
-    reference = adata[fitted].copy()
+    reference, composition = adata[fitted].copy(), options.pop("composition", "unknown")
     adae.tl.fit(reference, "batch", method=name, preset=preset or None, rng=seed, progress=False, **options)
-    return adae.tl.transform(adata, reference, rng=seed, copy=True).obsm["X_adae"]
+    return adae.tl.transform(adata, reference, composition=composition, rng=seed, copy=True).obsm["X_adae"]
 
 
 def fitted_rows(adata: ad.AnnData, figure: int) -> np.ndarray:
@@ -111,7 +112,8 @@ def breast(
     scores: Sequence[str] = ("internal", "external", "gap"),
 ) -> pd.DataFrame:
     name, options = split_settings(method)
-    keywords = {"held_out": held_out, "continuous": "grade", "options": options}
+    composition = options.pop("composition", "unknown")
+    keywords = {"held_out": held_out, "continuous": "grade", "composition": composition, "options": options}
     table = transfer(adata, "batch", ["label", "grade"], name, seed, **keywords)
     table = table.melt(["domain", "label"], scores, ignore_index=False).sort_index(kind="stable")
     heading = table["label"].map({"label": "ER", "grade": "Grade"}) + ", " + table["variable"]
@@ -119,7 +121,8 @@ def breast(
 
 
 def glioma(domain: str, adata: ad.AnnData, method: str, seed: int) -> pd.DataFrame:
-    table = transfer(adata, domain, ["label"], method, seed, fit_on_all=True)
+    name, options = split_settings(method)
+    table = transfer(adata, domain, ["label"], name, seed, fit_on_all=True, options=options)
     return table.assign(column="To " + table["domain"], value=table["external"])
 
 
@@ -145,26 +148,32 @@ def experiments() -> dict[str, Experiment]:
     elsewhere = partial(external, held_out=OTHER_STUDIES)
     found = {
         "figure4": Experiment(
-            "All studies fitted",
-            "breast_3study",
-            partial(mixing, 4),
-            [*NETWORKS, STATED_WEIGHT],
-            N_SWEEP_SEEDS,
+            "All studies fitted", "breast_3study", partial(mixing, 4), [*NETWORKS, STATED_WEIGHT]
         ),
-        "figure5": Experiment(f"{HELD_OUT} held out", "breast_3study", partial(mixing, 5), NETWORKS),
-        "figure6": Experiment(f"{HELD_OUT} held out", "breast_3study", breast, BATCH_METHODS),
-        "figure7": Experiment("Across sexes", "tcga_glioma", partial(glioma, "sex"), BATCH_METHODS),
-        "figure8": Experiment("Across ages", "tcga_glioma", partial(glioma, "age"), ("pca", *NETWORKS)),
-        "studies": Experiment("Other studies held out", "breast_3study", elsewhere, NETWORKS, N_SWEEP_SEEDS),
+        "figure5": Experiment(
+            f"{HELD_OUT} held out", "breast_3study", partial(mixing, 5), (*NETWORKS, SAME_MIX)
+        ),
+        "figure6": Experiment(f"{HELD_OUT} held out", "breast_3study", breast, (*BATCH_METHODS, SAME_MIX)),
+        "figure7": Experiment(
+            "Across sexes", "tcga_glioma", partial(glioma, "sex"), (*BATCH_METHODS, LONG_SEX)
+        ),
+        "figure8": Experiment(
+            "Across ages", "tcga_glioma", partial(glioma, "age"), ("pca", *NETWORKS, LONG_AGE)
+        ),
+        "studies": Experiment(
+            "Other studies held out", "breast_3study", elsewhere, (*NETWORKS, SAME_MIX), N_FEW_SEEDS
+        ),
         "sweeps": Experiment(
-            "One setting changed", "breast_3study", external, [*swept, STATED_WEIGHT], N_SWEEP_SEEDS
+            "One setting changed", "breast_3study", external, [*swept, STATED_WEIGHT], N_FEW_SEEDS
         ),
     }
     for name in DATA_SETS[2:]:
         short, plain, shuffled = name.split("_")[0], *(partial(label_only, shuffled=s) for s in (False, True))
         found[f"{short}_tables"] = Experiment("METCC's tables 1 and 2", name, metcc, METCC_METHODS)
-        found[f"{short}_label_only"] = Experiment("No confounder given", name, plain, ["metcc"])
-        found[f"{short}_shuffled"] = Experiment("Shuffled labels", name, shuffled, METCC_METHODS[-2:])
+        found[f"{short}_label_only"] = Experiment("No confounder given", name, plain, ["metcc"], N_FEW_SEEDS)
+        found[f"{short}_shuffled"] = Experiment(
+            "Shuffled labels", name, shuffled, METCC_METHODS[-2:], N_FEW_SEEDS
+        )
     return found
 
 
@@ -175,12 +184,12 @@ def result_path(output: Path, experiment: str, method: str, seed: int) -> Path:
 def markdown(results: pd.DataFrame) -> str:
     """Methods by headings: the mean and standard deviation over seeds."""
     headings = results["column"].unique()
-    lines = [["Method", *headings, "Seeds"], ["---"] * (len(headings) + 2)]
+    lines = [["Method", *headings, "Seeds"]]
     for method, rows in results.groupby("method", sort=False):
         summary = rows.groupby("column")["value"].agg(["mean", "std"]).loc[headings]
         cells = [f"{mean:.3f} ± {spread:.3f}".removesuffix(" ± nan") for mean, spread in summary.to_numpy()]
         lines.append([f"`{method}`", *cells, str(rows["seed"].nunique())])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return markdown_rows(lines)
 
 
 def draw(adata: ad.AnnData, figure: int, path: Path) -> None:
@@ -227,7 +236,7 @@ def parse(names: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--redo", action="store_true", help="replace stored results of the chosen methods")
     parser.add_argument("--pictures", type=Path, help="also draw figures 4 and 5 into this folder")
     arguments = parser.parse_args()
-    if missing := [name for name in DATA_SETS if not (arguments.data / f"{name}.h5ad").is_file()]:
+    if missing := [name for name in DATA_SETS if not any(arguments.data.rglob(f"{name}.h5ad"))]:
         parser.error(f"{arguments.data} has no h5ad file for {', '.join(missing)}.")
     return arguments
 
@@ -235,7 +244,6 @@ def parse(names: Sequence[str]) -> argparse.Namespace:
 def main() -> None:
     known = experiments()
     arguments = parse(list(known))
-    logging.getLogger("adae").setLevel(logging.ERROR)
     path = partial(result_path, arguments.output)
     # Seed by seed, so that a stopped run has every experiment.
     jobs = [
@@ -243,7 +251,7 @@ def main() -> None:
         for seed in range(arguments.seeds)
         for name in arguments.experiments
         for method in known[name].methods
-        if seed < known[name].n_seeds and split_settings(method)[0] in arguments.methods
+        if seed in known[name].seeds(method) and split_settings(method)[0] in arguments.methods
     ]
     for name, method, seed in tqdm([job for job in jobs if arguments.redo or not path(*job).exists()]):
         result = known[name].run(read(arguments.data, known[name].data_set), method, seed)
@@ -254,7 +262,7 @@ def main() -> None:
         stored = [
             pd.read_csv(path(name, method, seed)).assign(method=method, seed=seed)
             for method in known[name].methods
-            for seed in range(known[name].n_seeds)
+            for seed in known[name].seeds(method)
             if path(name, method, seed).exists()
         ]
         if stored:
