@@ -54,7 +54,7 @@ CELL_CHANGES = {
     "No matched shift": {"matched_shift": False},
     "No whitening": {"whitening": 0},
     "No adversary": {"contest": cells.PARAMETERS.contest._replace(categorical=0, continuous=0)},
-    "No metric loss": {"metric_cells": 0},
+    "No metric loss": {"metric": 0},
     "No soft clusters": {"soft_passes": 0},
     "No damping": {"damping": 0},
     "500 gene clusters": {},
