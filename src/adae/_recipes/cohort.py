@@ -31,8 +31,8 @@ class Parameters:
     spread: float = 1.0
     spread_floor: float = 0.05
     max_deviations: float = 10.0
-    variance_floor: float = 3.0
-    between: float = 1.0
+    variance_floor: float = 8.0
+    between: float = 2.0
     contest: Contest = Contest(learning_rate=3e-3, categorical=0.05, continuous=0.15, blur=0.5, n_rounds=3)
 
 

@@ -112,5 +112,5 @@ class LocationScale(Projection):
             # Too few directions lie off the axes to tell, so the median axis stands in for them.
             effect = np.median(along**2, axis=1)
         biology = variances * (case_mix + (sizes < FEW_ROWS) / sizes)[:, None]
-        effect = np.maximum(SHIFT_ON_AXES * effect[:, None], along**2 - MAX_BIOLOGY**2 * biology)
-        return (along * biology / (biology + effect + 1e-12)) @ axes.T * per_weight
+        kept, most = along * biology / (biology + SHIFT_ON_AXES * effect[:, None] + 1e-12), np.sqrt(biology)
+        return kept.clip(-MAX_BIOLOGY * most, MAX_BIOLOGY * most) @ axes.T * per_weight
