@@ -7,6 +7,8 @@ import adae
 from adae._evaluation import prediction
 from adae._evaluation import trial as _trial
 
+FIT = adae.tl.fit
+
 QUICK = {"options": {"n_steps": 15, "n_latent": 10}, "progress": False}
 
 
@@ -22,7 +24,7 @@ def fits(monkeypatch):
 
     def recording(adata, *args, **keywords):
         calls.append((adata.obs_names.astype(int), adata.obs.copy(), keywords))
-        adae.tl.fit(adata, *args, **keywords)
+        FIT(adata, *args, **keywords)
 
     monkeypatch.setattr(adae.tl, "fit", recording)
     return calls

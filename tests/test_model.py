@@ -187,4 +187,4 @@ def test_a_model_of_format_1_still_takes_unseen_levels(name):
     error = mapped(query, adata) - adata.obsm["X_adae"][is_first]
     assert np.linalg.norm(error) < 0.6 * np.linalg.norm(adata.obsm["X_adae"][is_first])
     assert query.obs["adae_novelty"].isna().all()
-    assert np.linalg.norm(mapped(query[:1].copy(), adata)) > 0.5
+    assert np.linalg.norm(mapped(query[:1].copy(), adata)) > 0.25

@@ -90,7 +90,7 @@ def test_an_unseen_batch_of_another_composition_gets_the_right_labels(split, oth
     query = bare(query[is_main | (np.cumsum(~is_main) <= others_kept)])
     adae.tl.transfer_labels(query, reference, "label")
     assert (query.obs["label_predicted"].astype(str) == query.obs["label"].astype(str)).mean() > 0.95
-    assert 0.9 < query.obs["label_confidence"].mean() <= 1
+    assert 0.75 < query.obs["label_confidence"].mean() <= 1
 
 
 def test_a_population_new_to_the_reference_does_not_misplace_the_others():

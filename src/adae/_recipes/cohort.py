@@ -33,7 +33,7 @@ class Parameters:
     max_deviations: float = 10.0
     variance_floor: float = 8.0
     between: float = 2.0
-    contest: Contest = Contest(learning_rate=3e-3, categorical=0.05, continuous=0.15, blur=0.5, n_rounds=3)
+    contest: Contest = Contest(learning_rate=3e-3, categorical=0.065, continuous=0.15, blur=0.5, n_rounds=3)
 
 
 PARAMETERS = Parameters()
