@@ -33,7 +33,7 @@ class Parameters:
     max_deviations: float = 10.0
     variance_floor: float = 8.0
     between: float = 2.0
-    contest: Contest = Contest(learning_rate=3e-3, categorical=0.065, continuous=0.15, blur=0.5, n_rounds=3)
+    contest: Contest = Contest(learning_rate=3e-3, categorical=0.065, continuous=0.25, blur=0.5, n_rounds=3)
 
 
 PARAMETERS = Parameters()
@@ -41,6 +41,8 @@ PARAMETERS = Parameters()
 
 def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     settings, rng = sample.settings, sample.rng
+    # Without batches to compare, the rows that lie far out are a smaller subtype, and must count in full.
+    parameters = replace(parameters, robust=parameters.robust and not sample.design.is_continuous.all())
     sample, adjuster, scaled = adjusted(sample, parameters)
     stage = Features(scaled, settings.n_clusters, settings.n_latent, rng).components()
     points = scaled.values @ stage.matrix
