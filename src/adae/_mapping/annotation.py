@@ -18,12 +18,12 @@ from adae._data.sampling import sample_rows
 from adae._numerics.linear import cluster_within
 
 VOTING_ROWS, N_VOTERS = 20_000, 8
-CALIBRATION_ROWS, PRIOR_ROWS, N_FOLDS = 3000, 400, 5
+CALIBRATION_ROWS, PRIOR_ROWS, N_FOLDS = 3000, 1500, 5
 ROWS_PER_CENTROID, N_CENTROID_VOTERS = 4, 5
 #: A vote weighs its distance to minus this power, so that a rare label is not outvoted from afar.
 SHARPNESS = 4
 #: It also weighs its label's size to minus this power.
-BALANCE = 0.5
+BALANCE = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ class Annotation:
                 is_right.append(winner == codes[asked])
         if not shares:
             return whole
-        # Split votes are few, so their accuracy leans on the share itself.
+        # Split votes are few and err together within a batch, so their accuracy leans on the share itself.
         prior = np.linspace(0, 1, PRIOR_ROWS)
         curve = IsotonicRegression().fit(np.concatenate([*shares, prior]), np.concatenate([*is_right, prior]))
         return replace(whole, vote_shares=curve.X_thresholds_, accuracies=curve.y_thresholds_)

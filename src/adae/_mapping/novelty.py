@@ -25,7 +25,7 @@ from adae._numerics.linear import (
     unit_rows,
 )
 
-SAMPLE_ROWS, CALIBRATION_ROWS, N_LEFT_OUT = 5000, 800, 2
+SAMPLE_ROWS, CALIBRATION_ROWS, N_LEFT_OUT = 3600, 800, 2
 MAX_CENTROIDS, ROWS_PER_CENTROID = 100, 20
 N_AXES, N_TYPES, ROWS_PER_GROUP = 24, 16, 16
 #: A batch's shift is fitted on this share of its groups, those that fit best.

@@ -22,7 +22,7 @@ from adae._model.model import Model, reads_levels
 from adae._options import Composition
 from adae._stages.base import Slots, Unseen, extend
 
-ALIGNMENT_ROWS = 6000
+ALIGNMENT_ROWS = 4000
 #: The level of a query that has no batch column; later ones are numbered.
 UNNAMED = "query"
 #: A study's true mean varies by this share of the rows' variance, as when nine in ten are cases.
