@@ -23,7 +23,7 @@ ROWS_PER_CENTROID, N_CENTROID_VOTERS = 4, 5
 #: A vote weighs its distance to minus this power, so that a rare label is not outvoted from afar.
 SHARPNESS = 4
 #: It also weighs its label's size to minus this power.
-BALANCE = 0.6
+BALANCE = 0.5
 
 
 @dataclass(frozen=True, eq=False)
