@@ -45,9 +45,8 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     parameters = replace(parameters, robust=parameters.robust and not sample.design.is_continuous.all())
     sample, adjuster, scaled = adjusted(sample, parameters)
     stage = Features(scaled, settings.n_clusters, settings.n_latent, rng).components()
-    points = scaled.values @ stage.matrix
+    points = (scaled.values if adjuster is None else sample.values) @ stage.matrix
     if adjuster is not None:
-        points = sample.values @ stage.matrix
         stage = replace(
             adjuster,
             weight=stage.weight,
