@@ -6,7 +6,8 @@ import scanpy as sc
 from scipy import optimize, sparse
 
 from adae import pp
-from adae._baselines import arrays, fit_hcp
+from adae._baselines import arrays
+from adae._baselines.hcp import fit_hcp
 from adae._data.columns import read_columns
 from adae.datasets import bladder, simulate
 

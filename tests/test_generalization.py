@@ -6,6 +6,7 @@ from scipy import sparse
 import adae
 from adae._evaluation import prediction
 from adae._evaluation import trial as _trial
+from adae._evaluation.approaches import APPROACHES
 
 FIT = adae.tl.fit
 
@@ -56,8 +57,8 @@ def test_table_has_a_row_per_method_and_domain_and_changes_nothing(cohort):
 
 def test_every_method_transfers_the_label(cohort):
     small = cohort[:120, :40]
-    table = transfer(small, methods=list(_trial.APPROACHES), held_out=first_batch(cohort))
-    assert table["method"].tolist() == list(_trial.APPROACHES)
+    table = transfer(small, methods=list(APPROACHES), held_out=first_batch(cohort))
+    assert table["method"].tolist() == list(APPROACHES)
     assert (table["external"] > 0.6).all(), table
 
 
@@ -219,6 +220,13 @@ def test_cross_validation_finds_the_batch_in_pca_and_not_after_correction(cohort
     assert scores.loc["batch", "pca"] > 0.9 and scores.loc["batch", "adae"] < 0.5
     assert (scores.loc["label"] > 0.7).all() and (scores.loc["age"] < 0.3).all()
     assert table["chance"][table["target"] == "age"].tolist() == pytest.approx([0.2] * 4)
+
+
+def test_pca_ignores_an_option_that_only_metcc_has(cohort, fits):
+    options = {"loss": "contrastive", "n_steps": 1}
+    table = adae.tl.cross_validate(cohort, "label", options=options, progress=False)
+    assert set(table["method"]) == {"pca", "metcc"}
+    assert [keywords["loss"] for _, _, keywords in fits] == ["contrastive"] * 4
 
 
 def test_cross_validation_holds_each_row_out_once(cohort, fits):

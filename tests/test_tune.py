@@ -73,6 +73,20 @@ def test_large_data_is_tuned_on_a_sample_with_the_recipe_of_the_whole(monkeypatc
     assert fits == [(120, "cells")] * 5 and table["score"].notna().all()
 
 
+def test_every_candidate_starts_from_the_options(cohort, monkeypatch):
+    fit, losses = adae.tl.fit, []
+
+    def recording(*args, **keywords):
+        losses.append(keywords["loss"])
+        fit(*args, **keywords)
+
+    monkeypatch.setattr(adae.tl, "fit", recording)
+    options = {"loss": "contrastive", "n_latent": 3, "dropout": 0.5}
+    table = adae.tl.tune(cohort, method="metcc", label="label", dropout=0.1, options=options, **QUICK)
+    assert losses == ["contrastive"] * 5
+    assert table[["n_latent", "dropout"]].to_numpy().tolist() == [[3, 0.1]]
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
@@ -83,6 +97,7 @@ def test_large_data_is_tuned_on_a_sample_with_the_recipe_of_the_whole(monkeypatc
         ({"label": "same"}, "0 rows in which to measure the leakage"),
         ({"n_latent": [8, 0]}, "n_latent must be"),
         ({"strength": [1, 11]}, "strength must be"),
+        ({"options": {"latent": 3}}, "Nearest names: .'n_latent'"),
         ({"dropout": []}, "0 candidates"),
         ({"n_latent": range(1, 30), "n_clusters": range(1, 30)}, "841 candidates"),
     ],

@@ -27,6 +27,5 @@ def encode(column: Column, levels: tuple[str, ...] | None) -> np.ndarray:
     """A continuous column as it is, or an indicator for each of `levels`. Rows of no such level are NaN."""
     if levels is None:
         return column.values[:, None]
-    places = pd.Index(levels, dtype=object).get_indexer(pd.Index(column.levels, dtype=object))
-    codes = np.append(places, -1)[column.values][:, None]
+    codes = pd.Categorical(column.as_series()).set_categories(levels).codes[:, None]
     return np.where(codes >= 0, codes == np.arange(len(levels)), np.nan)

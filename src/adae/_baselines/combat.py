@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from adae._baselines.arrays import encode, gene_blocks, nonzero
@@ -21,7 +23,7 @@ class InseparableError(ValueError):
     """Some contrast of the protected columns varies only between batches."""
 
 
-def combat(values: np.ndarray, batches: Batches, protected: list[Column]) -> np.ndarray:
+def combat_adjusted(values: np.ndarray, batches: Batches, protected: Sequence[Column] = ()) -> np.ndarray:
     """Give every batch the pooled mean and variance of each gene, around the effects of `protected`."""
     design = _design(protected, batches)
     counts, shifts, variances = np.empty((3, batches.n_groups, values.shape[1]))
@@ -32,11 +34,10 @@ def combat(values: np.ndarray, batches: Batches, protected: list[Column]) -> np.
         rest = block - design @ slopes[:, genes]
         means = batches.means(rest)
         squares = (rest - means[batches.codes]) ** 2
-        counts[:, genes] = batches.counts(rest)
-        grand_mean[genes] = np.nansum(counts[:, genes] * means, axis=0) / nonzero(
-            counts[:, genes].sum(axis=0)
-        )
-        shifts[:, genes], variances[:, genes] = means - grand_mean[genes], batches.means(squares)
+        counts[:, genes] = sizes = batches.counts(rest)
+        grand_mean[genes] = np.nansum(sizes * means, axis=0) / nonzero(sizes.sum(axis=0))
+        shifts[:, genes] = means - grand_mean[genes]
+        variances[:, genes] = batches.means(squares)
         pooled, total = gene_means(squares), gene_means((block - gene_means(block)) ** 2)
         spread[genes] = np.sqrt(np.where(pooled > NEGLIGIBLE * total, pooled, 0))
 
@@ -60,11 +61,11 @@ def combat(values: np.ndarray, batches: Batches, protected: list[Column]) -> np.
     return result
 
 
-def _design(protected: list[Column], batches: Batches) -> np.ndarray:
+def _design(protected: Sequence[Column], batches: Batches) -> np.ndarray:
     """Standardised covariates. A missing one takes its batch's mean, so it adds nothing to a slope."""
-    design = np.hstack([np.empty((len(batches.codes), 0)), *(encode(c, c.levels) for c in protected)])
     if not protected:
-        return design
+        return np.empty((len(batches.codes), 0))
+    design = np.hstack([encode(column, column.levels) for column in protected])
     design -= gene_means(design)
     design /= nonzero(np.sqrt(gene_means(design**2)))
     within = batches.deviations(design)

@@ -11,7 +11,6 @@ Z against B turns any other value into a change of the two that remain.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from numbers import Integral
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from adae._baselines.batches import MIN_BATCH_ROWS
 from adae._common import DEFAULT_SEED, Seed, logger
 from adae._data.columns import Column
 from adae._data.rows import gene_means
+from adae._metrics.sampling import require_count
 
 EXTRA_FACTORS = 10
 PRIOR_WEIGHT = 0.1
@@ -89,8 +89,8 @@ def fit_hcp(
     rng: Seed = DEFAULT_SEED,
 ) -> HCP:
     """Alternate exact steps for (Z, U) and for B. `prior` is `prior_weight` for each gene that varies."""
-    if n_factors is not None and not (isinstance(n_factors, Integral) and n_factors >= 1):
-        raise ValueError(f"n_factors={n_factors!r} must be a whole number, 1 or more.")
+    if n_factors is not None:
+        require_count("n_factors", n_factors, 1)
     for name, weight in {"prior_weight": prior_weight, "penalty": penalty}.items():
         if not 0 < weight < np.inf:
             raise ValueError(f"{name}={weight} must be a finite number above 0.")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from anndata import AnnData
 
-from adae import _baselines as baselines
-from adae._baselines import MIN_BATCH_ROWS, Batches
-from adae._baselines.hcp import PENALTY, PRIOR_WEIGHT
+from adae._baselines.batches import MIN_BATCH_ROWS, Batches, centered
+from adae._baselines.combat import InseparableError, combat_adjusted
+from adae._baselines.hcp import PENALTY, PRIOR_WEIGHT, fit_hcp
 from adae._common import DEFAULT_SEED, MAX_VALUES, Keys, Seed, logger
 from adae._data.columns import Column, read_columns, require_variation
 from adae._data.inputs import choose_matrix, require_writable
@@ -46,12 +46,11 @@ def center(
 
     Returns
     -------
-    AnnData or None
-        Writes `layers[key_added]`, dense float32.
+    `None`, or the copy. Writes `layers[key_added]`, dense float32.
     """
     rows = _open(adata, layer, key_added, copy)
     batches = _batches(_confounders(adata, confounder, categorical))
-    return _write(adata, baselines.center(_load(rows, adata), batches), key_added, copy)
+    return _write(adata, centered(_load(rows, adata), batches), key_added, copy)
 
 
 def standardize(
@@ -75,12 +74,11 @@ def standardize(
 
     Returns
     -------
-    AnnData or None
-        Writes `layers[key_added]`, dense float32.
+    `None`, or the copy. Writes `layers[key_added]`, dense float32.
     """
     rows = _open(adata, layer, key_added, copy)
     batches = _batches(_confounders(adata, confounder, categorical))
-    return _write(adata, baselines.standardize(_load(rows, adata), batches), key_added, copy)
+    return _write(adata, centered(_load(rows, adata), batches, scale=True), key_added, copy)
 
 
 def combat(
@@ -111,8 +109,7 @@ def combat(
 
     Returns
     -------
-    AnnData or None
-        Writes `layers[key_added]`, dense float32 on the scale of the input.
+    `None`, or the copy. Writes `layers[key_added]`, dense float32 on the scale of the input.
     """
     rows = _open(adata, layer, key_added, copy)
     confounders = _confounders(adata, confounder, categorical, continuous)
@@ -123,8 +120,8 @@ def combat(
         require_separable(column, confounders)
     _require_room_for(protected)
     try:
-        corrected = baselines.combat(_load(rows, adata), batches, protected)
-    except baselines.InseparableError:
+        corrected = combat_adjusted(_load(rows, adata), batches, protected)
+    except InseparableError:
         tables = "\n".join(cross_table(column, confounders) for column in protected)
         raise ValueError(
             f"Part of protect={protect!r} varies only between the batches of {confounder!r}, as when a label "
@@ -173,8 +170,7 @@ def hcp(
 
     Returns
     -------
-    AnnData or None
-        Writes `layers[key_added]`, dense float32 on the scale of the input.
+    `None`, or the copy. Writes `layers[key_added]`, dense float32 on the scale of the input.
     """
     rows = _open(adata, layer, key_added, copy)
     confounders = _confounders(adata, confounder, categorical, continuous)
@@ -183,7 +179,7 @@ def hcp(
         if column.is_categorical:
             _require_batch_sizes(column.values, [column])
     values = _load(rows, adata)
-    model = baselines.fit_hcp(
+    model = fit_hcp(
         values, confounders, n_factors=n_factors, prior_weight=prior_weight, penalty=penalty, rng=rng
     )
     return _write(adata, model.apply(values, confounders), key_added, copy)
@@ -213,6 +209,7 @@ def _require_room_for(columns: list[Column]) -> None:
 
 
 def _load(rows: Rows, adata: AnnData) -> np.ndarray:
+    """The dense values, once a survey has refused infinite ones and reported NaN."""
     Survey.of(rows, adata.obs_names, adata.var_names, [], np.random.default_rng(DEFAULT_SEED), size=1)
     return rows.map(dense)
 
@@ -250,13 +247,8 @@ def _require_batch_sizes(codes: np.ndarray, confounders: list[Column]) -> None:
             "needs. Choose a coarser column."
         )
     if len(small):
-        logger.warning(
-            "%d batches of %s have fewer than %d rows; their %d rows are not corrected for it.",
-            len(small),
-            names,
-            MIN_BATCH_ROWS,
-            small.sum(),
-        )
+        message = "%d batches of %s have fewer than %d rows; their %d rows are not corrected for it."
+        logger.warning(message, len(small), names, MIN_BATCH_ROWS, small.sum())
 
 
 def _write(adata: AnnData, corrected: np.ndarray, key_added: str, copy: bool) -> AnnData | None:

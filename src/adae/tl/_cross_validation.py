@@ -14,8 +14,9 @@ from tqdm.auto import tqdm
 from adae._common import DEFAULT_SEED, Keys, Seed
 from adae._data.groups import as_codes
 from adae._data.inputs import MaskVar
+from adae._evaluation.approaches import choose_approaches
 from adae._evaluation.prediction import Metric, Predictor, logistic, neighbours, outcomes, score
-from adae._evaluation.trial import Trial, require_classes, require_folds
+from adae._evaluation.trial import Trial, require_classes
 from adae._runtime import Device
 
 N_FOLDS = 4
@@ -58,12 +59,10 @@ def cross_validate(
     confounder
         `obs` columns that the methods correct for, scored by accuracy. A continuous one is predicted as
         five bins of equal size.
-    methods, options
+    methods, options, groups
         As in :func:`generalization`.
     protect
         As in :func:`fit`, for AD-AE, which sees it in the training folds only.
-    groups
-        An `obs` column of subjects with several rows each, which are then never split between folds.
     unlabelled, categorical, continuous, normalize, layer, obsm, mask_var, rng, device, progress
         As in :func:`fit`.
 
@@ -75,15 +74,15 @@ def cross_validate(
     """
     if not isinstance(label, str):
         raise ValueError(f"Name one obs column as label, not {label!r}.")
-    generator, options = np.random.default_rng(rng), options or {}
-    trial = Trial.draw(**dict[str, Any](locals(), rng=generator))
+    trial = Trial(**locals(), n_folds=N_FOLDS)
     require_classes(trial.labels, "cross_validate")
-    approaches, (classes,) = trial.approaches(methods, options), trial.labels
-    require_folds(classes, N_FOLDS)
-    folds, seed = trial.folds(classes.values, N_FOLDS, generator), int(generator.integers(2**31))
+    approaches = choose_approaches(trial, methods, options)
+    (classes,) = trial.labels
+    folds = trial.folds(classes.values, trial.rng)
+    seed = int(trial.rng.integers(2**31))
     runs, records = list(product(approaches, range(N_FOLDS))), []
     for name, fold in tqdm(runs, desc="cross_validate", unit="fit", disable=not progress):
-        embedding = trial.embed(approaches[name], folds != fold, seed, options, classes)
+        embedding = approaches[name].embed(trial, folds != fold, seed, classes)
         records += [{"method": name, **record} for record in _scores(trial, embedding, folds == fold)]
     folds_alike = pd.DataFrame(records).groupby(["method", "target", "classifier", "metric"], sort=False)
     summary = folds_alike.agg(score=("score", "mean"), score_sd=("score", "std"), chance=("chance", "first"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import product
-from numbers import Integral
 from typing import Any, Literal
 
 import numpy as np
@@ -15,8 +14,10 @@ from tqdm.auto import tqdm
 from adae._common import DEFAULT_SEED, Keys, Seed, as_list, logger, require_key
 from adae._data.columns import Column, level_name
 from adae._data.inputs import MaskVar
+from adae._evaluation.approaches import Approach, choose_approaches
 from adae._evaluation.prediction import Metric, elastic_net, outcomes, score
-from adae._evaluation.trial import Approach, Trial, require_folds
+from adae._evaluation.trial import Trial
+from adae._metrics.sampling import require_count
 from adae._options import Composition
 from adae._runtime import Device
 
@@ -100,28 +101,23 @@ def generalization(
     in the held-out domain. A positive gap is a loss in the held-out domain, for every
     metric. A score that cannot be computed, as in a domain with one class, is NaN. Nothing is written.
     """
-    if not (isinstance(n_seeds, Integral) and n_seeds >= 1):
-        raise ValueError(f"n_seeds must be a whole number from 1 up, not {n_seeds!r}.")
+    require_count("n_seeds", n_seeds, 1)
     if metric not in ("auroc", "pr_auc"):
         raise ValueError(f"metric must be 'auroc' or 'pr_auc', not {metric!r}.")
     if not isinstance(domain, str) or not as_list(label):
         raise ValueError(
             f"Name one obs column as domain and at least one as label, not {domain!r}, {label!r}."
         )
-    generator, options = np.random.default_rng(rng), options or {}
     if held_out is not None:
         held_out = [level_name(name) for name in np.array(held_out, object, ndmin=1)]
-    trial = Trial.draw(
-        **dict[str, Any](locals(), confounder=domain, needed_levels=held_out or (), rng=generator)
-    )
-    approaches, domains = trial.approaches(methods, options), _domains(trial.confounders[0], held_out)
-    for column in trial.labels:
-        require_folds(column, N_FOLDS)
-    runs = list(product(approaches, generator.integers(2**31, size=n_seeds).tolist()))
+    trial = Trial(**locals(), confounder=domain, n_folds=N_FOLDS)
+    approaches = choose_approaches(trial, methods, options)
+    domains = _domains(trial.confounders[0], held_out)
+    runs = list(product(approaches, trial.rng.integers(2**31, size=n_seeds).tolist()))
     scores = pd.DataFrame(
         {"method": name, **record}
         for name, seed in tqdm(runs, desc="generalization", unit="run", disable=not progress)
-        for record in _transfer(trial, approaches[name], domains, metric, fit_on_all, seed, options)
+        for record in _transfer(trial, approaches[name], domains, metric, fit_on_all, seed)
     )
     if unscored := scores["domain"][scores["external"].isna()].unique().tolist():
         logger.warning(
@@ -130,13 +126,9 @@ def generalization(
     scores["gap"] = (scores["internal"] - scores["external"]) * np.where(scores["metric"] == "mse", -1, 1)
     runs_alike = scores.groupby(["method", "domain", "label", "metric"], sort=False)
     measures = runs_alike[["internal", "external", "gap"]]
-    parts = [
-        measures.mean(),
-        measures.std().add_suffix("_sd"),
-        runs_alike["fitted_on_all"].all(),
-        runs_alike[list(CALLS)].mean(),
-    ]
-    return pd.concat(parts, axis=1).reset_index()
+    means, spreads = measures.mean(), measures.std().add_suffix("_sd")
+    on_all, calls = runs_alike["fitted_on_all"].all(), runs_alike[list(CALLS)].mean()
+    return pd.concat([means, spreads, on_all, calls], axis=1).reset_index()
 
 
 def _domains(column: Column, held_out: list[str] | None) -> dict[str, np.ndarray]:
@@ -159,42 +151,32 @@ def _domains(column: Column, held_out: list[str] | None) -> dict[str, np.ndarray
 def _transfer(
     trial: Trial,
     approach: Approach,
-    domains: Mapping[str, np.ndarray],
+    domains: dict[str, np.ndarray],
     metric: Metric,
     fit_on_all: bool,
     seed: int,
-    options: Mapping[str, Any],
 ) -> Iterator[dict[str, Any]]:
-    """The scores of one method and one seed."""
-    (confounder,), is_supervised = trial.confounders, trial.is_supervised(approach)
-    fitted_before, embedding = np.empty(0, bool), np.empty(0)
-    for (name, outside), label in product(domains.items(), trial.labels):
+    """The scores of one method and one seed, for each domain and label."""
+    (confounder,) = trial.confounders
+    is_supervised = approach.is_supervised(trial)
+    fitted_before = np.empty(0, bool)
+    for (domain, outside), label in product(domains.items(), trial.labels):
         inside = confounder.known & ~outside
         on_all = not is_supervised and (fit_on_all or not confounder.take(inside).varies)
         labelled = inside & label.known
-        test = np.zeros_like(labelled)
-        test[labelled] = (
-            trial.folds(label.values, N_FOLDS, np.random.default_rng(seed), labelled) == N_FOLDS - 1
-        )
-        train, internal, external, calls = labelled & ~test, np.nan, np.nan, dict.fromkeys(CALLS, np.nan)
+        internal = np.zeros_like(labelled)
+        internal[labelled] = trial.folds(label.values, np.random.default_rng(seed), labelled) == N_FOLDS - 1
+        train, external = labelled & ~internal, outside & label.known
         own_metric: Metric = metric if label.is_categorical else "mse"
+        scores = dict.fromkeys(["internal", "external", *CALLS], np.nan)
         if train.sum() >= MIN_TRAINING_ROWS and label.take(train).varies:
-            fitted = inside & ~test if is_supervised else inside | on_all
+            fitted = inside & ~internal if is_supervised else inside | on_all
             if is_supervised or not np.array_equal(fitted, fitted_before):
-                fitted_before, embedding = fitted, trial.embed(approach, fitted, seed, options, label)
+                embedding, fitted_before = approach.embed(trial, fitted, seed, label), fitted
             wanted = outcomes(label.values)
             predicted = elastic_net(embedding, wanted, train)
-            internal, external = (
-                score(own_metric, predicted, wanted, rows) for rows in (test, outside & label.known)
-            )
+            scores["internal"] = score(own_metric, predicted, wanted, internal)
+            scores["external"] = score(own_metric, predicted, wanted, external)
             if label.is_categorical:
-                calls = {name: score(name, predicted, wanted, outside & label.known, train) for name in CALLS}
-        yield {
-            "domain": name,
-            "label": label.name,
-            "metric": own_metric,
-            "internal": internal,
-            "external": external,
-            **{str(name): value for name, value in calls.items()},
-            "fitted_on_all": on_all,
-        }
+                scores |= {name: score(name, predicted, wanted, external, train) for name in CALLS}
+        yield {"domain": domain, "label": label.name, "metric": own_metric, "fitted_on_all": on_all, **scores}

@@ -16,8 +16,9 @@ from adae._data.columns import Column
 from adae._data.design import Design, joint_levels
 from adae._data.inputs import MaskVar
 from adae._data.rows import filled
+from adae._evaluation.approaches import Approach
 from adae._evaluation.prediction import neighbours, outcomes, score
-from adae._evaluation.trial import Approach, Trial, require_classes, require_folds
+from adae._evaluation.trial import Trial, require_classes
 from adae._metrics.probes import MIN_ROWS, leakage
 from adae._metrics.sampling import probe_rows
 from adae._numerics.deviations import Deviations
@@ -46,6 +47,7 @@ def tune(
     dropout: float | Sequence[float] | None = None,
     strength: float | Sequence[float] | None = None,
     n_steps: int | None = None,
+    options: Mapping[str, Any] | None = None,
     groups: str | None = None,
     unlabelled: object = None,
     categorical: Keys | None = None,
@@ -74,8 +76,10 @@ def tune(
     n_latent, n_clusters, dropout, strength
         Values to try in every combination, at most 200; a setting left out keeps its default. With all four
         left out, the candidates are the default and up to eight changes of one setting.
+    options
+        Other settings of :func:`fit`, from which every candidate starts, such as `{"loss": "contrastive"}`.
     groups
-        An `obs` column of subjects with several rows each, which are then never split between folds.
+        As in :func:`generalization`.
     unlabelled, categorical, continuous, normalize, layer, obsm, mask_var, rng, device, progress
         As in :func:`fit`.
 
@@ -90,33 +94,34 @@ def tune(
         raise ValueError(f"method must be 'adae' or 'metcc', not {method!r}.")
     if not isinstance(label, str | None):
         raise ValueError(f"Name one obs column as label, not {label!r}.")
-    generator, options = np.random.default_rng(rng), Options(method=method, preset=preset, n_steps=n_steps)
-    trial = Trial.draw(**dict[str, Any](locals(), rng=generator))
-    trial.approaches(method, {})
+    trial = Trial(**locals(), n_folds=N_FOLDS)
+    shared: dict[str, Any] = {"n_steps": n_steps, **(options or {})}
+    Approach(method, preset, options=shared).require_suited(trial, method)
     require_classes(trial.labels, "tune")
-    classes, levels = next(iter(trial.labels), None), joint_levels(trial.confounders, trial.values.shape[0])
-    if classes is not None:
-        require_folds(classes, N_FOLDS)
-    folds = trial.folds(levels if classes is None else classes.values, N_FOLDS, generator)
+    classes = next(iter(trial.labels), None)
+    levels = joint_levels(trial.confounders, trial.values.shape[0])
+    folds = trial.folds(levels if classes is None else classes.values, trial.rng)
     for column in trial.confounders:
-        _require_probe_rows(column, classes, folds == 0, generator)
-    seed = int(generator.integers(2**31))
+        _require_probe_rows(column, classes, folds == 0, trial.rng)
+    seed = int(trial.rng.integers(2**31))
+
     values = trial.log_values(np.ones(len(folds), bool), seed)
-    default = choose_settings(options, trial.n_rows, values, levels)
+    asked = Options(method=method, preset=preset, **shared)
+    default = choose_settings(asked, trial.n_rows, values, levels)
+    if asked.has_regime:
+        # Every fold takes the recipe of the whole data, whatever its own size would choose.
+        shared["regime"] = default.recipe
     given = {"n_latent": n_latent, "n_clusters": n_clusters, "dropout": dropout, "strength": strength}
     corrects = bool(trial.confounders) and not (method == "metcc" and preset)
     candidates = _candidates(given, default, values.shape[1], corrects=corrects)
-    # Every fold takes the recipe of the whole data, whatever its own size would choose.
-    fixed = {"n_steps": n_steps, "regime": default.recipe if options.has_regime else None}
-    judge, records = _Judge(trial, values, seed), []
-    runs = list(product(range(len(candidates)), range(N_FOLDS)))
+
+    judge = _Judge(trial.confounders, classes, values, seed)
+    runs, records = list(product(range(len(candidates)), range(N_FOLDS))), []
     for number, fold in tqdm(runs, desc="tune", unit="fit", disable=not progress):
-        embedding = trial.embed(
-            Approach(method, preset), folds != fold, seed, candidates[number] | fixed, classes
-        )
-        records.append(
-            (number, judge.leakage(embedding, folds == fold), judge.signal(embedding, folds == fold))
-        )
+        test = folds == fold
+        approach = Approach(method, preset, options=shared | candidates[number])
+        embedding = approach.embed(trial, ~test, seed, classes)
+        records.append((number, judge.leakage(embedding, test), judge.signal(embedding, test)))
     scores = pd.DataFrame(records, columns=["number", "leakage", "signal"]).set_index("number")
     scores["score"] = scores["signal"] * (1 - scores["leakage"].fillna(0))
     by_candidate = scores.groupby("number")
@@ -143,10 +148,10 @@ def _candidates(
     start = {name: getattr(default, name) for name in given}
     # As many clusters as genes is no clustering.
     start["n_clusters"] = min(default.n_clusters or n_genes, n_genes)
-    changes: list[dict[str, Any]]
-    if grid := {
+    grid = {
         name: list(np.array(tried, object, ndmin=1)) for name, tried in given.items() if tried is not None
-    }:
+    }
+    if grid:
         if not 1 <= (count := np.prod([len(tried) for tried in grid.values()])) <= MAX_CANDIDATES:
             raise ValueError(
                 f"The values of {list(grid)} make {count} candidates; it takes from 1 to {MAX_CANDIDATES}."
@@ -154,7 +159,7 @@ def _candidates(
         changes = [dict(zip(grid, values, strict=True)) for values in product(*grid.values())]
     else:
         others: dict[str, Sequence[float]] = {
-            "n_latent": (default.n_latent // 2, default.n_latent * 2),
+            "n_latent": (max(default.n_latent // 2, 1), default.n_latent * 2),
             "n_clusters": (max(start["n_clusters"] // 2, 1),),
             "dropout": OTHER_DROPOUTS,
             # Above 1, strength acts on the adversary, which METCC lacks.
@@ -170,26 +175,24 @@ def _candidates(
 class _Judge:
     """Scores the held-out rows of an embedding. Every candidate meets the same probes."""
 
-    def __init__(self, trial: Trial, values: np.ndarray, seed: int) -> None:
-        self._confounders, self._seed = trial.confounders, seed
-        self._label = next(iter(trial.labels), None)
-        if self._label is not None:
-            self._wanted = outcomes(self._label.values)
+    def __init__(
+        self, confounders: list[Column], label: Column | None, values: np.ndarray, seed: int
+    ) -> None:
+        self._confounders, self._label, self._seed = confounders, label, seed
+        if label is not None:
+            self._wanted = outcomes(label.values)
             return
-        codes = [column.values for column in trial.confounders]
-        self._regression = Regression(Design.of(trial.confounders).matrix(codes, len(values)))
+        codes = [column.values for column in confounders]
+        self._regression = Regression(Design.of(confounders).matrix(codes, len(values)))
         rest = Deviations.standardised(self._regression.residuals(filled(values)))
-        self._wanted = (
-            rest
-            @ principal_axes(rest, N_COMPONENTS, np.random.default_rng(seed)).first(N_COMPONENTS).directions
-        )
+        axes = principal_axes(rest, N_COMPONENTS, np.random.default_rng(seed))
+        self._wanted = rest @ axes.first(N_COMPONENTS).directions
 
     def leakage(self, embedding: np.ndarray, test: np.ndarray) -> float:
         """That of the worst confounder, beyond what the label tells of it."""
         strata = None if self._label is None else self._label.values[test]
-        found = [
-            leakage(embedding[test], c.values[test], strata=strata, rng=self._seed) for c in self._confounders
-        ]
+        points = embedding[test]
+        found = [leakage(points, c.values[test], strata=strata, rng=self._seed) for c in self._confounders]
         return float(pd.Series([result.value for result in found], dtype=float).max())
 
     def signal(self, embedding: np.ndarray, test: np.ndarray) -> float:
