@@ -1,3 +1,6 @@
+import inspect
+from dataclasses import fields
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +15,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import adae
 from adae import ADAE, METCC
+from adae._options import Options
 
 QUICK = {"n_steps": 5, "n_latent": 4}
 
@@ -35,6 +39,13 @@ def library_result(genes, obs, *args, **options):
 @parametrize_with_checks([ADAE(n_steps=2, n_latent=2), METCC(n_steps=2, n_latent=2)])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
+
+
+def test_every_option_reaches_fit_and_an_estimator_with_its_default():
+    of_fit = {name: keyword.default for name, keyword in inspect.signature(adae.tl.fit).parameters.items()}
+    of_estimators = {"method": "adae"} | ADAE().get_params() | METCC().get_params()
+    for option in fields(Options):
+        assert of_fit[option.name] == of_estimators[option.name] == option.default
 
 
 def test_every_way_to_give_a_confounder_equals_the_library(cohort):
@@ -98,6 +109,19 @@ def test_wrong_columns_are_named(cohort):
         ADAE("batch").fit(genes.to_numpy())
     with pytest.raises(ValueError, match="given twice"):
         ADAE("batch").fit(frame, confounder=batch)
+
+
+def test_no_label_is_dropped_in_silence(cohort):
+    genes, batch, y = cohort
+    status = pd.Series(np.array(["ill", "well"])[y], name="status")
+    estimator = ADAE(**QUICK)
+    with pytest.raises(ValueError, match="different columns named 'status'"):
+        estimator.fit(genes, confounder=batch, protect=status, label=status.mask(np.arange(60) % 2 == 0))
+    with pytest.raises(ValueError, match="takes one column"):
+        estimator.fit(genes, confounder=batch, label=pd.DataFrame({"one": status, "other": status}))
+    assert set(estimator.fit(genes, confounder=batch, protect=status, label=status).model_.labels) == {
+        "status"
+    }
 
 
 def test_cross_validation_gives_each_fold_its_own_confounders(cohort):

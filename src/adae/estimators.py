@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -30,15 +31,26 @@ LABEL_KEY = "target y"
 UNLABELLED = "-1"
 
 
+@dataclass(repr=False, eq=False)
 class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Wraps arrays in an AnnData. The constructor's parameters are passed on to `tl.fit` by name."""
+    """Wraps arrays in an AnnData. A field is a parameter, which is passed on to `tl.fit` by name."""
 
     # Requested by default: under metadata routing a confounder must not get lost on the way.
     __metadata_request__fit: ClassVar = {"confounder": True, "protect": True, "label": True}
     __metadata_request__transform: ClassVar = {"confounder": True}
 
-    confounder: Columns | None
-    device: Device
+    confounder: Columns | None = None
+    _: KW_ONLY
+    preset: Preset | None = None
+    n_latent: int | None = None
+    n_clusters: int | None = None
+    n_steps: int | None = None
+    dropout: float | None = None
+    categorical: Columns | None = None
+    continuous: Columns | None = None
+    normalize: bool | None = None
+    device: Device = None
+    random_state: RandomState = DEFAULT_SEED
 
     def fit(
         self, X: Any, y: Any = None, *, confounder: Any = None, protect: Any = None, label: Any = None
@@ -78,40 +90,30 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         """
         check_is_fitted(self, "model_")
         adata = self._as_anndata(X, confounder, is_fitting=False)
-        tl.transform(
-            adata, self.model_, composition=getattr(self, "composition", "unknown"), device=self.device
-        )
+        composition: Composition = getattr(self, "composition", "unknown")
+        tl.transform(adata, self.model_, composition=composition, device=self.device)
         return adata.obsm[EMBEDDING_KEY]
 
     def _fit(self, X: Any, y: Any, confounder: Any, protect: Any, label: Any) -> np.ndarray:
         adata = self._as_anndata(X, confounder, is_fitting=True)
-        confounders, options = list(adata.obs.columns), self.get_params(deep=False)
+        confounders = list(adata.obs.columns)
+        options = self.get_params(deep=False)
         del options["confounder"]
         options.pop("composition", None)
         for kind in ("categorical", "continuous"):
-            options[kind] = [
-                key if isinstance(key, str) else self._name(key) for key in _listed(options[kind])
-            ]
+            options[kind] = [k if isinstance(k, str) else self._name(k) for k in _listed(options[kind])]
         rng = options.pop("random_state")
         if isinstance(rng, np.random.RandomState):
             rng = rng.randint(2**31 - 1)
-        options |= self._choose_method(adata, y)
-        for role, values in {"protect": protect, "label": label}.items():
-            if values is not None:
-                if role in options:
-                    raise ValueError("METCC takes its labels as y. Leave label= out.")
-                check_consistent_length(adata.X, values)
-                table = _as_table(values, adata.n_obs, role)
-                for name in table.columns:
-                    adata.obs[name] = table[name].array
-                options[role] = list(table.columns) if role == "protect" else table.columns[0]
-        tl.fit(adata, confounders, rng=rng, progress=False, **options)
+        options |= self._choose_method(adata, y, label)
+        protected = _add_columns(adata, protect, "protect")
+        tl.fit(adata, confounders, protect=protected, rng=rng, progress=False, **options)
         self.model_ = Model.from_anndata(adata)
         self._n_features_out = adata.obsm[EMBEDDING_KEY].shape[1]
         return adata.obsm[EMBEDDING_KEY]
 
-    def _choose_method(self, adata: AnnData, y: Any) -> dict[str, str]:
-        """The keywords that select the method, after adding to `obs` what it needs."""
+    def _choose_method(self, adata: AnnData, y: Any, label: Any) -> dict[str, Any]:
+        """The keywords that select the method and its label, after adding to `obs` what it needs."""
         raise NotImplementedError
 
     def _as_anndata(self, X: Any, confounder: Any, *, is_fitting: bool) -> AnnData:
@@ -129,8 +131,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
             obs = pd.DataFrame({self._name(position): _column(X, position) for position in positions})
             X = _safe_indexing(X, features, axis=1)
         else:
-            check_consistent_length(X, confounder)
-            obs = _as_table(confounder, X.shape[0])
+            obs = _as_table(X, confounder, "confounder")
             if not is_fitting:
                 obs.columns = self._fitted_names(list(obs.columns))
         matrix = check_array(
@@ -169,7 +170,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
                 "confounder=, or make them columns of X and name those in the constructor, which works "
                 "in every Pipeline and with every scorer."
             )
-        if len(given) == len(fitted) and _unnamed(len(given)) in (given, fitted):
+        if len(given) == len(fitted) and _unnamed(len(given), "confounder") in (given, fitted):
             return fitted
         raise ValueError(f"The model was fitted with the confounders {fitted}, but is given {given}.")
 
@@ -183,6 +184,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         return tags
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class ADAE(_Transformer):
     """An embedding free of confounders, as a scikit-learn transformer. It never uses `y`.
 
@@ -209,47 +211,21 @@ class ADAE(_Transformer):
         The fitted model, which can be saved or given to :func:`adae.tl.transform`.
     """
 
-    def __init__(
-        self,
-        confounder: Columns | None = None,
-        *,
-        preset: Preset | None = None,
-        strength: float = Options.strength,
-        n_latent: int | None = None,
-        n_clusters: int | None = None,
-        n_steps: int | None = None,
-        dropout: float | None = None,
-        variational: bool = Options.variational,
-        regime: Regime | None = None,
-        unlabelled: object = None,
-        composition: Composition = "unknown",
-        categorical: Columns | None = None,
-        continuous: Columns | None = None,
-        normalize: bool | None = None,
-        device: Device = None,
-        random_state: RandomState = DEFAULT_SEED,
-    ) -> None:
-        self.confounder = confounder
-        self.preset = preset
-        self.strength = strength
-        self.n_latent = n_latent
-        self.n_clusters = n_clusters
-        self.n_steps = n_steps
-        self.dropout = dropout
-        self.variational = variational
-        self.regime = regime
-        self.unlabelled = unlabelled
-        self.composition = composition
-        self.categorical = categorical
-        self.continuous = continuous
-        self.normalize = normalize
-        self.device = device
-        self.random_state = random_state
+    strength: float = Options.strength
+    variational: bool = Options.variational
+    regime: Regime | None = None
+    unlabelled: object = None
+    composition: Composition = "unknown"
 
-    def _choose_method(self, adata: AnnData, y: Any) -> dict[str, str]:
-        return {"method": "adae" if len(adata.obs.columns) else "autoencoder"}
+    def _choose_method(self, adata: AnnData, y: Any, label: Any) -> dict[str, Any]:
+        method = "adae" if len(adata.obs.columns) else "autoencoder"
+        labels = _add_columns(adata, label, "label")
+        if len(labels) > 1:
+            raise ValueError(f"label= takes one column, but is given {labels}. Choose one, or join them.")
+        return {"method": method, "label": next(iter(labels), None)}
 
 
+@dataclass(repr=False, eq=False, kw_only=True)
 class METCC(_Transformer):
     """Metric learning from the classes in `y`, as a scikit-learn transformer.
 
@@ -263,10 +239,8 @@ class METCC(_Transformer):
         They are not features.
     preset, loss, n_latent, n_clusters, n_steps, dropout, normalize, device
         As in :func:`adae.tl.fit`.
-    categorical, continuous
-        Confounders to read as that kind, whatever their values suggest.
-    random_state
-        A seed or a generator.
+    categorical, continuous, random_state
+        As in :class:`ADAE`.
 
     Attributes
     ----------
@@ -274,36 +248,11 @@ class METCC(_Transformer):
         The fitted model, which can be saved or given to :func:`adae.tl.transform`.
     """
 
-    def __init__(
-        self,
-        confounder: Columns | None = None,
-        *,
-        preset: Preset | None = None,
-        loss: Loss | None = None,
-        n_latent: int | None = None,
-        n_clusters: int | None = None,
-        n_steps: int | None = None,
-        dropout: float | None = None,
-        categorical: Columns | None = None,
-        continuous: Columns | None = None,
-        normalize: bool | None = None,
-        device: Device = None,
-        random_state: RandomState = DEFAULT_SEED,
-    ) -> None:
-        self.confounder = confounder
-        self.preset = preset
-        self.loss = loss
-        self.n_latent = n_latent
-        self.n_clusters = n_clusters
-        self.n_steps = n_steps
-        self.dropout = dropout
-        self.categorical = categorical
-        self.continuous = continuous
-        self.normalize = normalize
-        self.device = device
-        self.random_state = random_state
+    loss: Loss | None = None
 
-    def _choose_method(self, adata: AnnData, y: Any) -> dict[str, str]:
+    def _choose_method(self, adata: AnnData, y: Any, label: Any) -> dict[str, Any]:
+        if label is not None:
+            raise ValueError("METCC takes its labels as y. Leave label= out.")
         if y is None:
             raise ValueError("METCC requires y to be passed, but the target y is None.")
         y = column_or_1d(np.asarray(y, dtype=object), warn=True)
@@ -331,14 +280,26 @@ def _column(X: Any, position: int) -> Any:
     return pd.Series(_safe_indexing(X, position, axis=1)).array
 
 
-def _as_table(confounder: Any, n_rows: int, role: str = "confounder") -> pd.DataFrame:
-    if confounder is None:
-        return pd.DataFrame(index=range(n_rows))
-    table = pd.DataFrame(confounder)
+def _add_columns(adata: AnnData, values: Any, role: str) -> list[str]:
+    """Put `values` in `obs`, and return their names there."""
+    table = _as_table(adata.X, values, role).set_axis(adata.obs_names)
+    for name in table.columns:
+        if name in adata.obs and not adata.obs[name].equals(table[name]):
+            raise ValueError(
+                f"{role}= and another argument hold different columns named {name!r}. Rename one."
+            )
+        adata.obs[name] = table[name]
+    return list(table.columns)
+
+
+def _as_table(X: Any, values: Any, role: str) -> pd.DataFrame:
+    """The `values` of the rows of `X`, under their own names, or else named after their `role`."""
+    check_consistent_length(X, values)
+    table = pd.DataFrame(index=range(X.shape[0])) if values is None else pd.DataFrame(values)
     if all(isinstance(name, str) for name in table.columns):
         return table.set_axis(list(table.columns), axis=1)
     return table.set_axis(_unnamed(table.shape[1], role), axis=1)
 
 
-def _unnamed(n_columns: int, role: str = "confounder") -> list[str]:
+def _unnamed(n_columns: int, role: str) -> list[str]:
     return [role] if n_columns == 1 else [f"{role}{i}" for i in range(n_columns)]
