@@ -15,10 +15,8 @@ def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
     stages = [{"kind": "projection", **stored["features"]}]
     adjustment = {key: np.asarray(value) for key, value in stored.get("adjustment", {}).items()}
     if "spread" in adjustment:
-        variance = adjustment["variance"]
-        limit = MAX_DEVIATIONS * np.sqrt(variance + variance.mean()) + abs(adjustment["landmarks"]).max(
-            axis=0
-        )
+        variance, farthest = adjustment["variance"], abs(adjustment["landmarks"]).max(axis=0)
+        limit = MAX_DEVIATIONS * np.sqrt(variance + variance.mean()) + farthest
         stages[0] |= adjustment | {"kind": "location_scale", "limit": limit, "spread_floor": SPREAD_FLOOR}
     elif adjustment:
         stages.append({"kind": "level_shift", "centroids": adjustment["landmarks"], **adjustment})
@@ -26,9 +24,8 @@ def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
     if str(stored["settings"]["recipe"]) in ("cells", "cohort"):
         stages.append({"kind": "sphere", "softness": SPHERE_SOFTNESS})
     closing = stored.get("closing", {})
-    stages += [
-        {"kind": "soft_clusters", "softness": SOFTNESS, **closing[str(n)]} for n in range(len(closing))
-    ]
+    for place in range(len(closing)):
+        stages.append({"kind": "soft_clusters", "softness": SOFTNESS, **closing[str(place)]})
     if "damping" in stored:
         stages.append({"kind": "linear_map", "matrix": stored["damping"]})
 

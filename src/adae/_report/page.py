@@ -70,14 +70,15 @@ def report(
     confounders = model.confounders if confounder is None else as_list(confounder)
     if not confounders:
         raise ValueError(
-            f"There is no confounder to report on. Name a column of obs in {option('confounder')}."
+            f"There is no confounder to report on. Name an obs column in {option('confounder')}."
         )
     if label in confounders:
         raise ValueError(f"{label!r} cannot be both a confounder and the label. Name each column once.")
     if reference is None:
         reference = next((other for other in (model.obsm, "X_pca") if other in adata.obsm), None)
     columns = read_as_fitted(adata, confounders + as_list(label), name, categorical, continuous)
-    removed, kept = columns[: len(confounders)], columns[-1] if label else None
+    removed = columns[: len(confounders)]
+    kept = columns[-1] if label else None
     before = reference or UNCORRECTED
 
     with atomic_path(path) as scratch:
@@ -117,12 +118,11 @@ def _sample(
     before, after = before_and_after(adata, name, reference, rows)
     sample = AnnData(obsm={reference or UNCORRECTED: before, name: after}, shape=(len(rows), 0))
     for column in columns:
-        values = column.values[rows]
-        if column.levels is not None:
+        sample.obs[column.name] = column.take(rows).as_series()
+        if column.is_categorical:
             colours = level_colours(adata, column)
-            values = pd.Categorical.from_codes(values, column.levels).reorder_categories(list(colours))
+            sample.obs[column.name] = sample.obs[column.name].cat.reorder_categories(list(colours))
             sample.uns[f"{column.name}_colors"] = list(colours.values())
-        sample.obs[column.name] = values
     return sample
 
 

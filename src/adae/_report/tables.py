@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import NamedTuple
@@ -12,8 +13,9 @@ import pandas as pd
 from anndata import AnnData
 
 from adae import tl
-from adae._common import Seed, as_list, slot_names
+from adae._common import Seed, as_list
 from adae._data.columns import Column
+from adae._expression.stored import read_attributions
 from adae._metrics.design import as_groups
 from adae._metrics.sampling import largest
 from adae._metrics.scib import BATCH, BIO
@@ -48,9 +50,8 @@ class Table(NamedTuple):
 
 def scores(audit: pd.DataFrame) -> Table:
     """A column per embedding. Scores that none of them has are left out."""
-    meanings = SCORES | {
-        name: "The leakage of this confounder" for name in audit if name.startswith("leakage[")
-    }
+    each = [name for name in audit if name.startswith("leakage[")]
+    meanings = SCORES | dict.fromkeys(each, "The leakage of this confounder")
     rows = [
         [name, *(_cell(row, name) for _, row in audit.iterrows()), meanings[name]]
         for name in sorted(meanings, key=lambda name: not name.startswith("leakage"))
@@ -87,23 +88,22 @@ def genes(adata: AnnData, label: Column | None, key: str | None, rng: Seed) -> T
     def leading(weights: np.ndarray) -> str:
         return ", ".join(str(adata.var_names[i]) for i in np.argsort(-weights)[:N_GENES] if weights[i] > 0)
 
-    rows, note, prefix = [], "", slot_names(key)[1]
+    rows, note = [], ""
     if label is not None:
         kinds, note = _largest_levels(adata, label, MAX_POPULATIONS, "labels")
         for name in kinds.categories:
             chosen = kinds == name
             try:
-                parts = tl.attribute_difference(
-                    adata, chosen, label.known & ~chosen, key=key, rng=rng
-                ).to_numpy()
+                parts = tl.attribute_difference(adata, chosen, label.known & ~chosen, key=key, rng=rng)
             except (ValueError, ModuleNotFoundError) as refusal:
                 rows.append([name, f"Not listed. {refusal}"])
             else:  # a gene's part of the squared distance between the two sets
-                rows.append([name, leading(parts @ parts.sum(axis=0))])
-    if f"{prefix}_attribution" in adata.varm:
-        rows.append(["All rows", leading(np.asarray(adata.varm[f"{prefix}_attribution"]).sum(axis=1))])
-    if f"{prefix}_moved" in adata.var.columns:
-        rows.append(["Moved by the confounders", leading(np.asarray(adata.var[f"{prefix}_moved"]))])
+                rows.append([name, leading(parts.to_numpy() @ parts.to_numpy().sum(axis=0))])
+    with suppress(ValueError):  # `tl.attribute` need not have run
+        attributions, moved = read_attributions(adata, key)
+        rows.append(["All rows", leading(attributions.sum(axis=1))])
+        if moved is not None:
+            rows.append(["Moved by the confounders", leading(moved)])
     return Table(["Population", "Genes, the strongest first"], rows, note)
 
 
@@ -137,12 +137,10 @@ def _cell(row: pd.Series, name: str) -> str:
 def _largest_levels(adata: AnnData, column: Column, n_kept: int, noun: str) -> tuple[pd.Categorical, str]:
     """Each row's level or quartile, missing unless it is one of the largest; and a note on those left out."""
     grouped = as_groups(column)
-    levels = pd.Categorical.from_codes(grouped.values, grouped.levels)
+    levels = pd.Categorical(grouped.as_series())
     kept = set(levels.categories[largest(levels.value_counts().to_numpy(), n_kept)])
-    order = as_list(level_order(adata, grouped))
-    return levels.set_categories([name for name in order if name in kept]), _left_out(
-        n_kept, len(levels.categories), noun
-    )
+    shown = [name for name in as_list(level_order(adata, grouped)) if name in kept]
+    return levels.set_categories(shown), _left_out(n_kept, len(levels.categories), noun)
 
 
 def _left_out(n_shown: int, n_all: int, noun: str) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Literal
 
 import numpy as np
@@ -13,6 +12,7 @@ from scipy import sparse
 
 from adae._common import DEFAULT_SEED, Seed
 from adae._data.rows import BLOCK_VALUES, Block, stack
+from adae._metrics.sampling import require_count
 
 BIOLOGY_SHARE = 0.5
 BATCH_SHARE = 0.5
@@ -45,32 +45,18 @@ class _Kind:
     baseline_spread: float
 
 
+# fmt: off
 _KINDS = {
     "single_cell": _Kind(
-        n_obs=3000,
-        n_vars=1000,
-        n_batches=4,
-        n_labels=5,
-        n_factors=5,
-        separation=7.0,
-        loading=0.22,
-        noise=0.3,
-        baseline=-1.7,
-        baseline_spread=1.2,
+        n_obs=3000, n_vars=1000, n_batches=4, n_labels=5, n_factors=5,
+        separation=7.0, loading=0.22, noise=0.3, baseline=-1.7, baseline_spread=1.2,
     ),
     "bulk": _Kind(
-        n_obs=300,
-        n_vars=1000,
-        n_batches=3,
-        n_labels=2,
-        n_factors=15,
-        separation=1.75,
-        loading=0.35,
-        noise=0.5,
-        baseline=7.0,
-        baseline_spread=1.5,
+        n_obs=300, n_vars=1000, n_batches=3, n_labels=2, n_factors=15,
+        separation=1.75, loading=0.35, noise=0.5, baseline=7.0, baseline_spread=1.5,
     ),
 }
+# fmt: on
 
 
 def simulate(
@@ -161,19 +147,11 @@ def simulate(
         truth.append(clean)
         observed.append(confounded)
 
-    return AnnData(
-        _joined(observed),
-        obs=pd.DataFrame(
-            {"batch": _named("batch", batch), "label": _named("label", label), "age": age},
-            index=[f"obs_{i}" for i in range(n_obs)],
-        ),
-        var=pd.DataFrame(
-            {"biology": loadings.any(axis=0), "confounded": confounding.genes},
-            index=[f"gene_{j}" for j in range(n_vars)],
-        ),
-        layers={"truth": _joined(truth)},
-        obsm={"truth": latent},
-    )
+    obs = pd.DataFrame({"batch": _named("batch", batch), "label": _named("label", label), "age": age})
+    var = pd.DataFrame({"biology": loadings.any(axis=0), "confounded": confounding.genes})
+    obs.index = [f"obs_{i}" for i in range(n_obs)]
+    var.index = [f"gene_{j}" for j in range(n_vars)]
+    return AnnData(_joined(observed), obs, var, layers={"truth": _joined(truth)}, obsm={"truth": latent})
 
 
 class _Confounding:
@@ -197,11 +175,9 @@ class _Confounding:
             # Half of the variance is common to the labels, so `effect` keeps its meaning.
             offset = (offset + rng.normal(0, UNIT_SHIFT, (n_batches, n_labels, n_vars))) / np.sqrt(2)
             bend = rng.uniform(-MAX_BEND, MAX_BEND, bend.shape)
-        offset, bend = (
-            ((part - part.mean(axis=0)) * batch_size).astype(np.float32) for part in (offset, bend)
-        )
+        offset = ((offset - offset.mean(axis=0)) * batch_size).astype(np.float32)
         self._offset = np.broadcast_to(offset, (n_batches, n_labels, n_vars))
-        self._bend = bend
+        self._bend = ((bend - bend.mean(axis=0)) * batch_size).astype(np.float32)
         self._slope = slope.astype(np.float32)
         self.genes = offset.any(axis=(0, 1)) | (slope != 0)
 
@@ -214,9 +190,10 @@ class _Confounding:
 
 
 def _count(name: str, value: int | None, default: int) -> int:
-    if value is not None and not (isinstance(value, Integral) and value >= 1):
-        raise ValueError(f"{name}={value!r} must be a whole number, 1 or more.")
-    return default if value is None else int(value)
+    if value is None:
+        return default
+    require_count(name, value, 1)
+    return int(value)
 
 
 def _draw_design(

@@ -7,7 +7,7 @@ from anndata import AnnData
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from adae._common import slot_names
+from adae._expression.stored import read_attributions
 from adae._metrics.fits import require_anndata
 from adae._metrics.sampling import require_count
 from adae.pl._colours import palette
@@ -33,14 +33,11 @@ def attribution(
         As in :func:`compare`: the figure is returned unless it is shown.
     """
     require_anndata(adata)
-    prefix = slot_names(key)[1]
-    if f"{prefix}_attribution" not in adata.varm:
-        raise ValueError(f"There is no varm['{prefix}_attribution']. Run adae.tl.attribute first.")
+    scores, moved = read_attributions(adata, key)
     require_count("n_genes", n_genes, 1, MAX_GENES)
-    scores = np.asarray(adata.varm[f"{prefix}_attribution"])
-    has_moved = f"{prefix}_moved" in adata.var.columns
     top = np.argsort(-scores.sum(axis=1), kind="stable")[:n_genes]
-    (row,) = panels(ax, 1, 1 + has_moved, (6 + 4.5 * has_moved, 1.4 + 0.2 * len(top)))
+    n_panels, width = (1, 6) if moved is None else (2, 10.5)
+    (row,) = panels(ax, 1, n_panels, (width, 1.4 + 0.2 * len(top)))
 
     limit = np.abs(scores[top]).max() or 1
     image = row[0].imshow(
@@ -51,8 +48,7 @@ def attribution(
     row[0].xaxis.set_major_locator(MaxNLocator(integer=True))
     row[0].grid(False)
     name_rows(row[0], [short(name) for name in adata.var_names[top]])
-    if has_moved:
-        moved = np.asarray(adata.var[f"{prefix}_moved"])
+    if moved is not None:
         top = np.argsort(-moved, kind="stable")[:n_genes]
         row[1].barh(range(len(top)), moved[top], color=palette(1)[0])
         row[1].set(title="Genes that the confounders moved", xlabel="Root mean square effect, log scale")

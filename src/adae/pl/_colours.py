@@ -12,7 +12,7 @@ from scanpy.plotting import palettes
 
 from adae._data.columns import Column, level_name
 
-MISSING = "lightgray"
+INK, FAINT, MISSING = "#333333", "#e4e4e4", "lightgray"
 
 
 def palette(n_colours: int) -> list[str]:

@@ -17,8 +17,8 @@ from adae._metrics.fits import read_as_fitted, read_model, require_anndata
 from adae._metrics.neighbours import fuzzy_graph, nearest
 from adae._metrics.reference import embedding_rows, uncorrected_rows
 from adae._metrics.sampling import MAX_ROWS, require_count
-from adae.pl._colours import MISSING, level_colours
-from adae.pl._figure import FAINT, INK, PLAIN, Target, dot, finish, legend, legend_width, panels, short
+from adae.pl._colours import FAINT, INK, MISSING, level_colours
+from adae.pl._figure import PLAIN, Target, dot, finish, legend, legend_width, panels, short
 
 MIN_ROWS, ROWS_PER_LEVEL = 5, 15
 #: On fewer rows a UMAP makes clusters out of noise.

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from adae._common import option
+from adae.pl._colours import FAINT
 
 #: One Axes, which is divided if the plot has several panels, or an Axes for each panel.
 Target: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
@@ -24,7 +25,6 @@ MAX_NAME_LENGTH = 32
 LEGEND_ROWS = 20
 BESIDE: dict[str, Any] = {"loc": "center left", "bbox_to_anchor": (1, 0.5), "alignment": "left"}
 COMPACT: dict[str, Any] = {"frameon": False, "fontsize": 9, "labelspacing": 0.3, "handletextpad": 0.2}
-INK, FAINT = "#333333", "#e4e4e4"
 
 
 def panels(ax: Target, n_rows: int, n_columns: int, size: tuple[float, float]) -> np.ndarray:

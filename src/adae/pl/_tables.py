@@ -9,20 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from adae.pl._colours import palette
-from adae.pl._figure import (
-    INK,
-    PLAIN,
-    Target,
-    dot,
-    finish,
-    legend,
-    legend_width,
-    name_rows,
-    panels,
-    short,
-    tidy,
-)
+from adae.pl._colours import INK, palette
+from adae.pl._figure import PLAIN, Target, dot, finish, legend, legend_width, name_rows, panels, short, tidy
 
 LEAKAGES = {"leakage": "Leakage", "leakage_within_label": "Leakage within labels"}
 MERITS = {"structure_kept": "Structure kept", "label_kept": "Labels kept", "total": "scIB total"}
@@ -48,7 +36,8 @@ def audit(table: pd.DataFrame, *, ax: Target = None, show: bool | None = None) -
     scores = [score for score in titles if table[score].notna().any()] or ["leakage"]
     names = [f"{short(key)}: {verdict}" for key, verdict in table["verdict"].items()]
     size = (6.5 + legend_width(names), 0.9 + len(scores) * (0.2 + 0.2 * len(table)))
-    ((panel,),), colours = panels(ax, 1, 1, size), palette(len(table))
+    panel = panels(ax, 1, 1, size).item()
+    colours = palette(len(table))
     for place, score in enumerate(scores):
         heights, values = place + _offsets(len(table)), table[score].to_numpy(float)
         panel.barh(heights, np.nan_to_num(values), BAND / len(table) * 0.9, color=colours)
@@ -121,13 +110,16 @@ def tradeoff(table: pd.DataFrame, *, ax: Target = None, show: bool | None = None
     names = [", ".join(f"{setting}={row[setting]:g}" for setting in varied) for _, row in table.iterrows()]
     table = table.assign(**{name: table.get(name, np.nan) for name in ("leakage_sd", "signal_sd")})
     if table["leakage"].isna().all():
-        ((panel,),) = panels(ax, 1, 1, (8, 1.2 + 0.25 * len(table)))
-        _signal_alone(panel, table, names)
-        return finish(panel, show)
+        return finish(_signal_alone(ax, table, names), show)
+    return finish(_curves(ax, table, names), show)
+
+
+def _curves(ax: Target, table: pd.DataFrame, names: list[str]) -> Axes:
     curves = table.groupby(np.array(names), sort=False)
     # A legend of more lines than this would be wider than the plot, and no one could match its colours.
     named = list(curves.groups) if curves.ngroups <= 20 else []
-    ((panel,),), entries = panels(ax, 1, 1, (5.5 + max(legend_width(named), 3), 4.4)), []
+    panel = panels(ax, 1, 1, (5.5 + max(legend_width(named), 3), 4.4)).item()
+    entries = []
     for (name, curve), colour in zip(curves, palette(curves.ngroups), strict=True):
         curve = curve.sort_values("strength")
         x, y = curve["leakage"], curve["signal"]
@@ -150,17 +142,19 @@ def tradeoff(table: pd.DataFrame, *, ax: Target = None, show: bool | None = None
     panel.margins(0.1)
     tidy(panel, "both")
     legend(panel, entries or [(Line2D([], [], color=INK), "candidates")])
-    return finish(panel, show)
+    return panel
 
 
-def _signal_alone(ax: Axes, table: pd.DataFrame, names: list[str]) -> None:
+def _signal_alone(ax: Target, table: pd.DataFrame, names: list[str]) -> Axes:
+    panel = panels(ax, 1, 1, (8, 1.2 + 0.25 * len(table))).item()
     colour, heights, signal = palette(1)[0], range(len(table)), table["signal"]
-    ax.barh(heights, signal, color=np.where(table["best"], colour, "silver"))
-    ax.hlines(heights, signal - table["signal_sd"], signal + table["signal_sd"], color=INK)
-    ax.set_xlabel("Signal (higher is better)")
-    name_rows(ax, names)
-    tidy(ax)
-    legend(ax, [(Patch(color=colour), "best")])
+    panel.barh(heights, signal, color=np.where(table["best"], colour, "silver"))
+    panel.hlines(heights, signal - table["signal_sd"], signal + table["signal_sd"], color=INK)
+    panel.set_xlabel("Signal (higher is better)")
+    name_rows(panel, names)
+    tidy(panel)
+    legend(panel, [(Patch(color=colour), "best")])
+    return panel
 
 
 def _offsets(n_items: int) -> np.ndarray:

@@ -26,14 +26,15 @@ def training(
     history = read_model(adata, key).history
     history = {phase: losses for phase, losses in history.items() if any(map(len, losses.values()))}
     if not history:
-        ((panel,),) = panels(ax, 1, 1, (6, 0.6))
+        panel = panels(ax, 1, 1, (6, 0.6)).item()
         panel.text(0, 0.5, "This fit took no training steps, so there are no losses to draw.")
         panel.set_axis_off()
         return finish(panel, show)
     # A stored model has its phases in alphabetical order.
     phases = sorted(history, key=lambda phase: ("validation" not in history[phase], phase == "joint"))
     terms = sorted({term for losses in history.values() for term in losses})
-    colours, lines = dict(zip(terms, palette(len(terms)), strict=True)), {}
+    colours = dict(zip(terms, palette(len(terms)), strict=True))
+    lines = {}
     (row,) = panels(ax, 1, len(phases), (3.2 * len(phases) + 3.6, 3.4))
     for panel, phase in zip(row, phases, strict=True):
         n_steps = max(map(len, history[phase].values()))

@@ -9,7 +9,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy.stats import false_discovery_control, norm, t
 
-from adae._common import require_key, slot_names
+from adae._common import require_key
+from adae._expression.stored import read_attributions
 from adae._extras import import_extra
 from adae.tl._correct import gene_model
 
@@ -54,13 +55,9 @@ def enrich(
     # Attributions have a long tail, on which a t test would credit a whole set with one gene's score.
     scores = rankings.rank().apply(lambda ranks: norm.ppf(ranks / (len(ranks) + 1)))
     parts = members.groupby(pd.factorize(members["source"])[0] // SETS_AT_ONCE)
-    statistics = pd.concat(
-        [decoupler.mt.ulm(scores.T, part, tmin=0, empty=False)[0] for _, part in parts], axis=1
-    )
-    table = statistics.rename_axis("ranking").melt(
-        var_name="gene_set", value_name="score", ignore_index=False
-    )
-    table = table.reset_index()
+    found = [decoupler.mt.ulm(scores.T, part, tmin=0, empty=False)[0] for _, part in parts]
+    statistics = pd.concat(found, axis=1).rename_axis("ranking")
+    table = statistics.melt(var_name="gene_set", value_name="score", ignore_index=False).reset_index()
     table.insert(2, "n_genes", table["gene_set"].map(members["source"].value_counts()))
     table["pvalue"] = t.sf(table["score"], len(rankings) - 2)
     table["padj"] = false_discovery_control(table["pvalue"])
@@ -69,13 +66,12 @@ def enrich(
 
 def _rankings(adata: AnnData, key: str | None) -> pd.DataFrame:
     """The used genes by what they are ranked on."""
-    model, prefix = gene_model(adata, key), slot_names(key)[1]
-    if f"{prefix}_attribution" not in adata.varm:
-        raise ValueError(f"There is no varm['{prefix}_attribution']. Run adae.tl.attribute first.")
+    model = gene_model(adata, key)
+    attributions, moved = read_attributions(adata, key)
     names = adata.var_names.astype(str)
-    table = pd.DataFrame(adata.varm[f"{prefix}_attribution"], index=names).add_prefix("latent_")
-    if f"{prefix}_moved" in adata.var.columns:
-        table["moved"] = adata.var[f"{prefix}_moved"].to_numpy()
+    table = pd.DataFrame(attributions, index=names).add_prefix("latent_")
+    if moved is not None:
+        table["moved"] = moved
     places = model.genes.places(pd.Index(adata.var.get(model.gene_symbols, names)))[model.genes.used]
     table = table.iloc[places[places >= 0]].groupby(level=0).max()
     if (table := table.loc[:, table.nunique() > 1]).empty:
