@@ -133,6 +133,12 @@ def test_a_domain_with_one_class_has_no_external_score(cohort, caplog):
     assert first_batch(cohort) in caplog.text
 
 
+def test_a_domain_that_holds_every_label_has_no_score_with_groups_either(cohort):
+    cohort.obs["label"] = cohort.obs["label"].where(cohort.obs["batch"] == first_batch(cohort))
+    cohort.obs["subject"] = (np.arange(cohort.n_obs) // 3).astype(str)
+    assert transfer(cohort, groups="subject")["internal"].isna().tolist() == [True, False, False]
+
+
 def test_metcc_is_at_chance_with_shuffled_labels():
     # Wide enough for the network to learn every shuffled label that it is shown.
     adata = adae.datasets.simulate("bulk", n_obs=300, n_vars=150)

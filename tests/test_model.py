@@ -188,3 +188,8 @@ def test_a_model_of_format_1_still_takes_unseen_levels(name):
     assert np.linalg.norm(error) < 0.6 * np.linalg.norm(adata.obsm["X_adae"][is_first])
     assert query.obs["adae_novelty"].isna().all()
     assert np.linalg.norm(mapped(query[:1].copy(), adata)) > 0.25
+
+
+def test_a_plain_folder_is_not_called_damaged(tmp_path):
+    with pytest.raises(ValueError, match="not an adae model: it is a folder"):
+        adae.Model.load(tmp_path)

@@ -35,6 +35,8 @@ def read_annotated(path: str | os.PathLike[str], key: str) -> AnnData | None:
 @contextmanager
 def _opened(path: str | os.PathLike[str]) -> Iterator[Any]:
     path = Path(path).expanduser()
+    if path.is_dir() and not any((path / name).exists() for name in ("zarr.json", ".zgroup")):
+        raise ValueError(f"{path} is not an adae model: it is a folder, but no zarr store.")
     if not path.is_dir() and not h5py.is_hdf5(path):
         path.open("rb").close()  # a missing or unreadable file has its own error
         raise ValueError(f"{path} is not an adae model: it is not an HDF5 file.")

@@ -165,7 +165,9 @@ def _transfer(
         on_all = not is_supervised and (fit_on_all or not confounder.take(inside).varies)
         labelled = inside & label.known
         internal = np.zeros_like(labelled)
-        internal[labelled] = trial.folds(label.values, np.random.default_rng(seed), labelled) == N_FOLDS - 1
+        if labelled.sum() >= MIN_TRAINING_ROWS:
+            folds = trial.folds(label.values, np.random.default_rng(seed), labelled)
+            internal[labelled] = folds == N_FOLDS - 1
         train, external = labelled & ~internal, outside & label.known
         own_metric: Metric = metric if label.is_categorical else "mse"
         scores = dict.fromkeys(["internal", "external", *CALLS], np.nan)
