@@ -7,7 +7,8 @@ Cells
   Seeds            The agreement of resolution.py on the pancreas.
   Types of 60      Those resolved in a simulated atlas of 30,000 cells.
 Cohort
-  Leakage, Unseen  Those of cohorts.py on breast_3study.
+  Study accuracy   That of cohorts.py on breast_3study.
+  Unseen           The same among rows that the fit did not see.
   Tumour R²        A ridge's R² of the tumour fraction among the cancers of cfdna_griffin.
   Age R²           The forest's of cohorts.py, in tcga_glioma_methylation.
   Single           The accuracy of cohorts.py with one sample a call, on breast_3study.
@@ -26,7 +27,7 @@ from unittest.mock import patch
 import anndata as ad
 import numpy as np
 import pandas as pd
-from cohorts import NUMBER_FOLDS, age, deployment, leakages
+from cohorts import NUMBER_FOLDS, age, deployment, study_accuracies
 from common import embed, markdown
 from integration import CASES, purity
 from labels import mixing
@@ -127,7 +128,7 @@ def cohort_scorer(folder: Path) -> Scorer:
     plasma, gliomas = read(folder, "cfdna_griffin"), read(folder, "tcga_glioma_methylation")
 
     def scores(method: str) -> dict[str, float]:
-        return {name.capitalize(): value for name, value in leakages(method, breast).items()} | {
+        return {name.capitalize(): value for name, value in study_accuracies(method, breast).items()} | {
             "Tumour R²": tumour_fraction(embed(method, plasma), plasma.obs),
             "Age R²": age(method, gliomas)["forest R²"],
             "Single": deployment(method, breast)["single"],

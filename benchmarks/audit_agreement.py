@@ -1,33 +1,33 @@
-"""The audit's scIB scores and time beside scib-metrics': audit_agreement.py FOLDER [NAME ...].
+"""The audit's scIB scores and time beside scib-metrics': python benchmarks/audit_agreement.py DATA.
 
-FOLDER holds h5ad files of raw counts with obs["batch"] and obs["label"]. Needs scib-metrics 0.5.10.
-Both tools score the same cells, with exact neighbours, in a PCA and in the default fit.
+The sets must hold raw counts. Both tools score the same cells, with exact neighbours, in a PCA and in the
+default fit.
 """
 
 import native_blas  # noqa: F401
 
 # isort: split
-import sys
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
 import pandas as pd
 import scanpy as sc
 from anndata import AnnData
+from common import command_line
+from real_data import read
 from scib_metrics.benchmark import Benchmarker
 from scib_metrics.nearest_neighbors import NeighborsResults
 from sklearn.neighbors import NearestNeighbors
 
 import adae
 
+DATA_SETS = ["cellbench_lines", "worm_packer"]
 MAX_CELLS = 6000
 KEYS = ["X_pca", "X_adae"]
 
 
-def embedded(path: Path) -> AnnData:
-    adata = sc.read_h5ad(path)
+def embedded(adata: AnnData) -> AnnData:
     adata = adata[adata.obs[["batch", "label"]].notna().all(axis=1)].copy()
     adae.tl.fit(adata, confounder="batch")
     adata.X = adata.X.astype(np.float32)
@@ -68,11 +68,9 @@ def compare(adata: AnnData) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    folder, *names = sys.argv[1:]
-    paths = [Path(folder, f"{name}.h5ad") for name in names] or sorted(Path(folder).glob("*.h5ad"))
-    table = pd.concat({path.stem: compare(embedded(path)) for path in paths})
+    arguments = command_line(__doc__, ["adae"])
+    names = arguments.sets or DATA_SETS
+    table = pd.concat({name: compare(embedded(read(arguments.data, name))) for name in names})
     print(table.round(3).to_string())
     print("\nLargest difference:", table.iloc[:, :-2].abs().max().round(3).to_string(), sep="\n")
     print(

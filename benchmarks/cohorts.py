@@ -1,9 +1,10 @@
-"""Transfer and leakage in bulk studies: python benchmarks/cohorts.py DATA [METHOD] [PART ...].
+"""Transfer between bulk studies: python benchmarks/cohorts.py DATA [METHOD] [PART ...].
 
 transfer    `auroc` and balanced `accuracy` of a classifier that learns from the other studies' embedding, in
-            a study that neither it nor the embedding was fitted on. `leakage` is how well the better of two
-            fresh probes tells the studies apart, from 0 (chance) to 1 (always). `unseen` is the same among
-            rows that the fit did not see, half of each study.
+            a study that neither it nor the embedding was fitted on. `study accuracy` is the balanced
+            accuracy above chance with which the better of two classifiers tells the fitted studies apart.
+            `unseen` is the same among rows that the fit did not see, half of each study. Neither is the
+            audit's leakage.
 deployment  Does a patient's result depend on who else is in the call? The balanced accuracy in a left-out
             study that is mapped `whole`, `skewed` (each class in a call where it makes up nine tenths), or
             `single` (one sample a call).
@@ -81,7 +82,7 @@ def embed(method: str, source: ad.AnnData, train: np.ndarray) -> np.ndarray:
     return PCA(50, random_state=0).fit(values[train]).transform(values)
 
 
-def leakage(embedding: np.ndarray, batch: np.ndarray) -> float:
+def study_accuracy(embedding: np.ndarray, batch: np.ndarray) -> float:
     probes = (
         LogisticRegression(class_weight="balanced", max_iter=500),
         RandomForestClassifier(200, class_weight="balanced", min_samples_leaf=3, random_state=0),
@@ -90,12 +91,12 @@ def leakage(embedding: np.ndarray, batch: np.ndarray) -> float:
     return max(balanced_accuracy_score(batch, guess, adjusted=True) for guess in guesses)
 
 
-def leakages(method: str, adata: ad.AnnData) -> dict[str, float]:
+def study_accuracies(method: str, adata: ad.AnnData) -> dict[str, float]:
     batch = adata.obs["batch"].cat.codes.to_numpy()
     half = pd.Series(batch).groupby(batch).cumcount().to_numpy() % 2 == 0
     return {
-        "leakage": leakage(embed(method, adata, np.ones(adata.n_obs, bool)), batch),
-        "unseen": leakage(embed(method, adata, half)[~half], batch[~half]),
+        "study accuracy": study_accuracy(embed(method, adata, np.ones(adata.n_obs, bool)), batch),
+        "unseen": study_accuracy(embed(method, adata, half)[~half], batch[~half]),
     }
 
 
@@ -114,7 +115,7 @@ def transfer(method: str, adata: ad.AnnData) -> dict[str, float]:
         ).fit(embedding[known], label[known])
         auroc.append(roc_auc_score(label[test], classifier.decision_function(embedding[test])))
         accuracy.append(balanced_accuracy_score(label[test], classifier.predict(embedding[test])))
-    return {"auroc": np.mean(auroc), "accuracy": np.mean(accuracy)} | leakages(method, adata)
+    return {"auroc": np.mean(auroc), "accuracy": np.mean(accuracy)} | study_accuracies(method, adata)
 
 
 def deploy(method: str, reference: ad.AnnData, study: ad.AnnData) -> dict[str, float]:

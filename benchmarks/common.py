@@ -47,6 +47,19 @@ def fitted(adata: ad.AnnData, confounder: str = "batch", seed: int = 0, **option
     return adata.obsm["X_adae"]
 
 
+def trained_scvi(source: ad.AnnData, seed: int = 0):
+    """Needs scvi-tools, which the `bench` extra leaves out."""
+    import scvi
+
+    scvi.settings.seed = seed
+    adata = unlabelled(source)
+    adata.X = source.layers["counts"].copy()
+    scvi.model.SCVI.setup_anndata(adata, batch_key="batch")
+    model = scvi.model.SCVI(adata, n_layers=2, n_latent=30, gene_likelihood="nb")
+    model.train(enable_progress_bar=False)
+    return model
+
+
 def embed(method: str, source: ad.AnnData, seed: int = 0) -> np.ndarray:
     """Run one method with its defaults. It never sees the labels."""
     adata = unlabelled(source)
@@ -62,14 +75,7 @@ def embed(method: str, source: ad.AnnData, seed: int = 0) -> np.ndarray:
         case "combat":
             return pca(sc.pp.scale(sc.pp.combat(adata, "batch", inplace=False), max_value=10))
         case "scvi":
-            import scvi
-
-            scvi.settings.seed = seed
-            adata.X = source.layers["counts"].copy()
-            scvi.model.SCVI.setup_anndata(adata, batch_key="batch")
-            model = scvi.model.SCVI(adata, n_layers=2, n_latent=30, gene_likelihood="nb")
-            model.train(enable_progress_bar=False)
-            return model.get_latent_representation()
+            return trained_scvi(source, seed).get_latent_representation()
     return fitted(adata, seed=seed, **VARIANTS[method])
 
 

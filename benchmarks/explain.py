@@ -1,6 +1,6 @@
-"""The figures in docs/explain.md: `python benchmarks/explain.py [FOLDER]`.
+"""`correct` and `attribute` against a simulated truth: python benchmarks/explain.py [DATA].
 
-FOLDER holds kang_ifnb.h5ad, at any depth: raw counts, with the stimulation in obs["batch"].
+DATA holds kang_ifnb.h5ad, at any depth: raw counts, with the stimulation in obs["batch"].
 """
 
 import argparse

@@ -9,20 +9,24 @@ wrong   Every cell is labelled, but 30% carry the label of a random other cell.
 change from no labels, on those cells. `mixing` is the share of other-batch cells among a cell's 15
 neighbours of its own type, over the share that chance would give.
 
-The method `adae` gets the labels as `label=`, and `adae_protect` as `protect=`.
+The method `adae` gets the labels as `label=`, and `adae_protect` as `protect=`. `scanvi` is scVI with no
+labels, and otherwise scANVI trained for 20 more epochs from that model.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 import anndata as ad
 import numpy as np
 import pandas as pd
-from common import command_line, embed, fitted, neighbours, unlabelled
+from common import command_line, embed, fitted, neighbours, trained_scvi, unlabelled
 from real_data import single_cell
 from resolution import recall
 
 BENCHMARK = ["aml_vangalen", "kang_ifnb", "pancreas_baron_human_mouse", "worm_packer"]
 ROLES = {"adae": "label", "adae_protect": "protect"}
+
+Guide = Callable[[pd.Series], np.ndarray]
 
 
 def given_labels(obs: pd.DataFrame, case: str) -> tuple[pd.Series, np.ndarray]:
@@ -36,10 +40,30 @@ def given_labels(obs: pd.DataFrame, case: str) -> tuple[pd.Series, np.ndarray]:
     return label.mask(is_hidden), is_hidden
 
 
-def guided(method: str, source: ad.AnnData, given: pd.Series) -> np.ndarray:
-    adata = unlabelled(source)
-    adata.obs["given"] = given
-    return fitted(adata, **{ROLES[method]: "given"})
+def start_adae(method: str, source: ad.AnnData) -> tuple[np.ndarray, Guide]:
+    """The embedding with no labels, and a function that gives the one with labels."""
+
+    def guided(given: pd.Series) -> np.ndarray:
+        adata = unlabelled(source)
+        adata.obs["given"] = given
+        return fitted(adata, **{ROLES[method]: "given"})
+
+    return embed("adae", source), guided
+
+
+def start_scanvi(method: str, source: ad.AnnData) -> tuple[np.ndarray, Guide]:
+    from scvi.model import SCANVI
+
+    plain = trained_scvi(source)
+
+    def guided(given: pd.Series) -> np.ndarray:
+        adata = plain.adata.copy()
+        adata.obs["given"] = given.astype(object).fillna("withheld")
+        model = SCANVI.from_scvi_model(plain, "withheld", labels_key="given", adata=adata)
+        model.train(max_epochs=20, enable_progress_bar=False)
+        return model.get_latent_representation()
+
+    return plain.get_latent_representation(), guided
 
 
 def mixing(embedding: np.ndarray, obs: pd.DataFrame, key: str = "batch") -> float:
@@ -56,11 +80,11 @@ def run(folder: Path, method: str, names: list[str]) -> pd.DataFrame:
     rows = {}
     for name in names:
         adata = single_cell(folder, name)
-        plain = embed("adae", adata)
+        plain, guided = (start_adae if method in ROLES else start_scanvi)(method, adata)
         rows[name, "none"] = {"recall": recall(plain, adata.obs).mean(), "mixing": mixing(plain, adata.obs)}
         for case in ("some", "side", "wrong"):
             given, is_hidden = given_labels(adata.obs, case)
-            embedding = guided(method, adata, given)
+            embedding = guided(given)
             after, before = (recall(points, adata.obs, is_hidden).mean() for points in (embedding, plain))
             rows[name, case] = {
                 "recall": after,
@@ -72,5 +96,5 @@ def run(folder: Path, method: str, names: list[str]) -> pd.DataFrame:
 
 
 if __name__ == "__main__":
-    arguments = command_line(__doc__, list(ROLES))
+    arguments = command_line(__doc__, [*ROLES, "scanvi"])
     print(run(arguments.data, arguments.method, arguments.sets or BENCHMARK).round(3).to_string())

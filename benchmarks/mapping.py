@@ -1,11 +1,9 @@
-"""Label transfer to each batch left out in turn: python benchmarks/mapping.py DATA_FOLDER.
+"""Label transfer to each batch left out in turn: python benchmarks/mapping.py DATA.
 
 Beside `transform` run symphonypy, and a joint fit that saw the left-out batch. All three vote alike.
 """
 
 import logging
-import sys
-from pathlib import Path
 
 import anndata as ad
 import harmonypy
@@ -13,6 +11,7 @@ import numpy as np
 import pandas as pd
 import scanpy as sc
 import symphonypy
+from common import command_line, markdown
 from real_data import single_cell
 from sklearn.neighbors import KNeighborsClassifier
 
@@ -67,5 +66,6 @@ def accuracies(adata: ad.AnnData) -> pd.Series:
 
 if __name__ == "__main__":
     logging.getLogger("symphonypy").setLevel(logging.ERROR)
-    table = {name: accuracies(single_cell(Path(sys.argv[1]), name)) for name in DATA_SETS}
-    print(pd.DataFrame(table).T.round(3).to_string())
+    arguments = command_line(__doc__, ["adae"])
+    table = {name: accuracies(single_cell(arguments.data, name)) for name in arguments.sets or DATA_SETS}
+    print(markdown(pd.DataFrame(table).T, "Data"))

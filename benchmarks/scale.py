@@ -6,7 +6,7 @@
 import native_blas  # noqa: F401
 
 # isort: split
-import sys
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -66,7 +66,12 @@ CASES = {
 }
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="case", help="by default all")
+    cases = parser.parse_args().cases
+    if unknown := [case for case in cases if case not in CASES]:
+        parser.error(f"there is no case {unknown[0]!r}; choose from {', '.join(CASES)}")
     for warm_up in (fit, harmony):
         warm_up(wide_atlas(2000))
-    for case in sys.argv[1:] or CASES:
+    for case in cases or CASES:
         print(f"\n{case}\n{CASES[case]().round(3).to_string()}", flush=True)
