@@ -200,14 +200,16 @@ CASES: dict[str, Callable[[Input], Call]] = {
 #: These take no input, so they run once.
 FIXED = ["datasets.pancreas", "datasets.bladder", "adae --help, new process", "adae demo, new process"]
 ANY_SIZE = [name for name in CASES if name not in FIXED]
+#: The published schedule trains by epochs, and would take most of the run on a large input.
+LARGE = [name for name in ANY_SIZE if name != "tl.fit, paper preset"]
 #: The cases that each input runs.
 INPUTS = {
     "small": list(CASES),
-    "large": ANY_SIZE,
+    "large": LARGE,
     "levels": ["tl.fit", "tl.audit", "tl.correct", "report"],
     "labels": ["tl.fit", "tl.correct"],
     "medium": ANY_SIZE,
-    "dense": ANY_SIZE,
+    "dense": LARGE,
 }
 #: What loads or compiles code on its first call, and the cases that would otherwise pay for it.
 WARM_UPS = {
