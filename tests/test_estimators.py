@@ -111,6 +111,7 @@ def test_cross_validation_gives_each_fold_its_own_confounders(cohort):
         return_estimator=True,
     )
     assert by_column["test_score"].mean() > 0.9
+    pytest.importorskip("sklearn", "1.8")  # Before that, cross_validate routes nothing to a pipeline's score.
     with sklearn.config_context(enable_metadata_routing=True):
         pipeline = make_pipeline(ADAE(n_steps=40, n_latent=4), LogisticRegression())
         routed = cross_validate(

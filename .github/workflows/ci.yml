@@ -23,7 +23,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [lint, test, docs, wheel, newest]
+        stage: [lint, test, docs, wheel, lowest, newest]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

@@ -104,6 +104,10 @@ class Deviations(LinearOperator):
         sums = product(self._by_gene, matrix, height=256) - self.offsets.T @ (self.design.T @ matrix)
         return sums * self.weight[:, None]
 
+    def _rmatvec(self, vector: np.ndarray) -> np.ndarray:
+        # SciPy 1.14 does not derive this from `_rmatmat`.
+        return self._rmatmat(vector.reshape(-1, 1))
+
     def _transpose(self) -> LinearOperator:
         return self.H
 
