@@ -45,6 +45,61 @@ def test_a_label_fixed_by_the_batch_cannot_be_separated():
     )
 
 
+def case_control(n_donors=12, effect=8):
+    """Three populations in donors of one condition each, with both effects, the condition's or none."""
+    adata, donor = study(900), np.arange(900) // 6 % n_donors
+    adata.obs["donor"], adata.obs["condition"] = donor.astype(str), np.where(donor % 2, "case", "control")
+    plain = np.c_[adata.obsm["X_clean"], np.zeros((900, n_donors))]
+    kept = plain + effect * np.outer(donor % 2, np.eye(8 + n_donors)[6])
+    raw = kept + 4 * np.eye(8 + n_donors)[8 + donor]
+    return AnnData(raw, obs=adata.obs, obsm={"kept": kept, "plain": plain, "raw": raw})
+
+
+@pytest.mark.parametrize("by_label", [False, True])
+def test_donors_nested_in_the_label_are_compared_within_it(by_label):
+    table = adae.tl.audit(case_control(), "donor", label="condition", by_label=by_label)
+    for key, verdict in {"kept": "fine", "plain": "over-corrected", "raw": "under-corrected"}.items():
+        assert set(table.loc[[key], "verdict"]) == {verdict}
+
+
+def test_the_donors_own_effects_are_not_a_lost_condition():
+    adata = case_control(effect=0)
+    table = adae.tl.audit(adata, "donor", label="condition", use_rep="plain", by_label=True)
+    assert (table["separation_before"] < 0.25).all() and "over-corrected" not in set(table["verdict"])
+
+
+def test_four_donors_cannot_show_that_a_condition_was_lost():
+    row = adae.tl.audit(case_control(4), "donor", label="condition", use_rep="plain").iloc[0]
+    assert row["verdict"] == "inconclusive" and "by chance" in row["reason"]
+
+
+def test_a_run_that_is_the_condition_cannot_be_separated_beside_nested_donors():
+    adata = case_control()
+    adata.obs["run"] = "run of " + adata.obs["condition"]
+    row = adae.tl.audit(adata, ["donor", "run"], label="condition", use_rep="kept").iloc[0]
+    assert row["verdict"] == "cannot be separated" and row["reason"].startswith("'run' and the label")
+
+
+@pytest.mark.parametrize("label", [None, "label"])
+def test_a_condition_that_the_fit_protected_is_not_leakage_of_its_donors(label):
+    adata = case_control()
+    assert adae.tl.audit(adata, "donor", label=label, use_rep="kept")["verdict"].item() == "under-corrected"
+    adata.uns["kept"] = adata.uns["raw"] = {"supervised_by": ["condition"]}
+    table = adae.tl.audit(adata, "donor", label=label, use_rep=["kept", "raw"])
+    assert list(table["verdict"]) == ["fine", "under-corrected"]
+    assert "'condition'" in table.loc["kept", "reason"]
+
+
+def test_a_continuous_condition_with_nested_donors():
+    adata = case_control(16, effect=0)
+    adata.obs["age"] = age = 30.5 + 2 * adata.obs["donor"].astype(int)
+    trend = np.outer(age, np.eye(24)[6]) / 40
+    adata.obsm["kept"], adata.X = adata.obsm["kept"] + trend, adata.X + trend
+    table = adae.tl.audit(adata, "donor", label="age", use_rep=["kept", "raw"])
+    assert list(table["verdict"]) == ["fine", "under-corrected"]
+    assert table["leakage_within_label"].notna().all()
+
+
 def test_one_batch_populations_may_differ_but_not_merge():
     labels = np.where(np.arange(300) < 150, 0, 1 + np.arange(300) % 2)
     adata = study(labels=labels)

@@ -6,6 +6,8 @@ import numpy as np
 
 from adae._data.columns import Column
 from adae._data.groups import as_codes, is_known, members, renumber
+from adae._data.separability import nesting
+from adae._metrics.probes import FULL_WEIGHT_ROWS
 
 N_BINS, MAX_BINS = 4, 20
 
@@ -18,6 +20,14 @@ def as_groups(column: Column) -> Column:
     parts = [column.values[rows] for rows in members(codes) if codes[rows[0]] >= 0]
     names = [f"Q{i + 1}: {part.min():.4g} to {part.max():.4g}" for i, part in enumerate(parts)]
     return Column(column.name, codes, tuple(names))
+
+
+def as_strata(column: Column, confounders: list[Column]) -> np.ndarray:
+    """Codes of rows alike in `column`. Batches still differ inside a quartile, so the bins are narrower."""
+    n_bins = column.known.sum() // FULL_WEIGHT_ROWS
+    if (donor := nesting(column, confounders)) is not None:  # a bin needs two donors to compare
+        n_bins = min(n_bins, len(donor.levels or ()) // 2)
+    return as_codes(column.values, N_BINS * np.clip(n_bins // N_BINS, 1, MAX_BINS // N_BINS))
 
 
 def entanglement(first: np.ndarray, second: np.ndarray) -> float:

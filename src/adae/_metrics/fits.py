@@ -59,21 +59,28 @@ def read_as_fitted(
     return read_columns(adata.obs, names, categorical=as_levels, continuous=as_numbers)
 
 
-def why_label_is_seen(adata: AnnData, label: Column, points: np.ndarray, rows: np.ndarray) -> str:
-    """How a fit whose embedding has these `points` in `rows` knew the label; or ""."""
+def columns_seen(adata: AnnData, points: np.ndarray, rows: np.ndarray) -> list[str]:
+    """The `label` and `protect` columns of the fits whose embedding has these `points` in `rows`."""
+    names = []
     for key in adata.obsm:
-        fits = [adata.uns[fit] for fit in fits_behind(adata, key)]
-        names = [str(name) for fit in fits for name in fit.get("supervised_by", ())]
-        if not names or not np.array_equal(points, obsm_rows(adata, key, rows)):
-            continue
-        for name in names:
-            if name == label.name:
-                return f"The fit saw {name!r}"
-            if name not in adata.obs.columns:
-                return f"The fit saw {name!r}, which is no longer in obs and may be this label"
-            column = read_column(adata.obs, name)
-            # NaN, from too small an overlap, does not clear the label.
-            is_cleared = entanglement(column.values, label.values) < MAX_ENTANGLEMENT
-            if (column.known & label.known).any() and not is_cleared:
-                return f"The fit saw {name!r}, which groups the rows as {label.name!r} does"
+        seen = [
+            str(name) for fit in fits_behind(adata, key) for name in adata.uns[fit].get("supervised_by", ())
+        ]
+        if seen and np.array_equal(points, obsm_rows(adata, key, rows)):
+            names += seen
+    return as_list(names)
+
+
+def why_label_is_seen(adata: AnnData, label: Column, seen: list[str]) -> str:
+    """How a fit that has `seen` these columns knew the label; or ""."""
+    for name in seen:
+        if name == label.name:
+            return f"The fit saw {name!r}"
+        if name not in adata.obs.columns:
+            return f"The fit saw {name!r}, which is no longer in obs and may be this label"
+        column = read_column(adata.obs, name)
+        # NaN, from too small an overlap, does not clear the label.
+        is_cleared = entanglement(column.values, label.values) < MAX_ENTANGLEMENT
+        if (column.known & label.known).any() and not is_cleared:
+            return f"The fit saw {name!r}, which groups the rows as {label.name!r} does"
     return ""

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
+from sklearn.metrics import pairwise_distances_chunked
 from sklearn.neighbors import NearestNeighbors
 
 N_BISECTIONS = 20
@@ -37,6 +38,16 @@ def nearest(points: np.ndarray, k: int) -> Neighbours:
         return Neighbours(*NearestNeighbors(n_neighbors=k, algorithm="brute").fit(points).kneighbors())
     distances = distances_to_others(points)
     return Neighbours(np.sort(distances), np.argsort(distances)).first(k)
+
+
+def nearest_outside(points: np.ndarray, groups: np.ndarray, k: int) -> np.ndarray:
+    """For each row, the `k` nearest rows of other groups, in no order."""
+
+    def choose(distances: np.ndarray, start: int) -> np.ndarray:
+        distances[groups[start : start + len(distances), None] == groups] = np.inf
+        return np.argpartition(distances, k - 1)[:, :k].copy()
+
+    return np.vstack(list(pairwise_distances_chunked(points, reduce_func=choose, working_memory=32)))
 
 
 def distances_to_others(points: np.ndarray) -> np.ndarray:

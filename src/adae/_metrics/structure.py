@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import numpy as np
 from scipy.stats import rankdata
+from sklearn.linear_model import Ridge
+from sklearn.metrics import r2_score
+from sklearn.model_selection import GroupKFold, cross_val_predict
 
 from adae._data.groups import group_means, group_sizes, indicator, members, renumber
-from adae._metrics.neighbours import Neighbours, distances_to_others, nearest
-from adae._metrics.probes import bounded
+from adae._metrics.neighbours import Neighbours, distances_to_others, nearest, nearest_outside
+from adae._metrics.probes import N_FOLDS, bounded
 
 N_NEIGHBOURS = 15
 MIN_GROUP_ROWS, MAX_GROUP_ROWS, MAX_GROUPS = 5, 250, 200
@@ -51,10 +54,28 @@ def separation(
     return np.fmin(overall, within).clip(0, 1)
 
 
-def share_lost(before: np.ndarray, after: np.ndarray, n_rows: np.ndarray | int) -> np.ndarray:
+def separation_between(points: np.ndarray, donors: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """`separation` where each donor has one label. A row is judged by the rows of other donors alone,
+    since its own donor's effect would tell its label whether or not the label has one.
+    """
+    if not labels.any():
+        return np.full(1, np.nan)
+    n_outside = len(donors) - group_sizes(donors)
+    around = nearest_outside(points, donors, min(N_NEIGHBOURS, n_outside.min()))
+    chance = (group_sizes(labels) - group_sizes(renumber(donors, labels))) / n_outside
+    purity = group_means(
+        _ratio((labels[around] == labels[:, None]).mean(axis=1) - chance, 1 - chance), labels
+    )
+    points, truth = bounded(points, seed=0), indicator(labels).toarray()
+    folds = GroupKFold(min(2 * N_FOLDS, donors.max() + 1))
+    predicted = cross_val_predict(Ridge(points.shape[1]), points, truth, groups=donors, cv=folds)
+    return np.maximum(purity, r2_score(truth, predicted, multioutput="raw_values")).clip(0, 1)
+
+
+def share_lost(before: float, after: float, n_rows: int) -> float:
     """A fall in `separation` as a share of the start, or 0 where it is within the noise of `n_rows`."""
     fall = np.maximum(before - after, 0)
-    return _ratio(fall, before) * (fall * np.sqrt(n_rows) > NOISE)
+    return float(fall / (before or 1) * (fall * np.sqrt(n_rows) > NOISE))
 
 
 def _purity(around: np.ndarray, groups: np.ndarray, labels: np.ndarray, min_rows: int) -> np.ndarray:

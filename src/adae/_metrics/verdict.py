@@ -18,7 +18,10 @@ MAX_NAMED = 5
 
 
 class Evidence(NamedTuple):
-    """What is known of one confounder. `where` says in words among which rows `leakage` was measured."""
+    """What is known of one confounder. `where` says in words among which rows `leakage` was measured.
+
+    `entanglement` is NaN where it decides nothing: without a label, or with several levels nested in each.
+    """
 
     name: str
     is_categorical: bool
@@ -35,11 +38,19 @@ class Evidence(NamedTuple):
         return f"the leakage of {self.name!r}{self.where} is {value:.2f} ({low:.2f} to {high:.2f})"
 
 
-def judge(confounders: list[Evidence], structure: float, losses: dict[str, float]) -> dict[str, str]:
-    """The verdict of the first rule that applies, and the findings of all that do as the reason.
+class Loss(NamedTuple):
+    """The share of its separation that a label lost. A doubtful one may be chance among few donors."""
 
-    `losses` holds the share of its separation that each named label lost.
-    """
+    name: str
+    share: float
+    is_doubtful: bool
+
+    def __str__(self) -> str:
+        return f"{self.name} lost {self.share:.0%} of its separation"
+
+
+def judge(confounders: list[Evidence], structure: float, losses: list[Loss]) -> dict[str, str]:
+    """The verdict of the first rule that applies, and the findings of all that do as the reason."""
     findings = [
         ("cannot be separated", f"{c.name!r} and the label all but fix each other "
          f"(entanglement {c.entanglement:.2f}), so removing one removes the other")
@@ -48,8 +59,9 @@ def judge(confounders: list[Evidence], structure: float, losses: dict[str, float
     ]  # fmt: skip
     if findings:
         return _worded(findings)
-    lost = sorted((name for name in losses if losses[name] > MAX_LABEL_LOSS), key=lambda name: -losses[name])
-    findings = [("over-corrected", f"{x} lost {losses[x]:.0%} of its separation") for x in lost[:MAX_NAMED]]
+    losses = sorted((loss for loss in losses if loss.share > MAX_LABEL_LOSS), key=lambda loss: -loss.share)
+    lost = [loss for loss in losses if not loss.is_doubtful]
+    findings = [("over-corrected", str(loss)) for loss in lost[:MAX_NAMED]]
     if len(lost) > MAX_NAMED:
         findings.append(("over-corrected", f"{len(lost) - MAX_NAMED} more labels lost much of theirs"))
     leaking = [c for c in confounders if c.leakage.value > c.limit and c.leakage.low > 0]
@@ -65,6 +77,10 @@ def judge(confounders: list[Evidence], structure: float, losses: dict[str, float
         ("inconclusive", f"{c}, and the rows are too few to tell that from the limit of {c.limit}")
         for c in confounders
         if c not in leaking and (c.leakage.value > c.limit or c.leakage.high > 2 * c.limit)
+    ]
+    doubtful = [loss for loss in losses if loss.is_doubtful][:MAX_NAMED]
+    findings += [
+        ("inconclusive", f"{loss}, which so few batches may have had by chance") for loss in doubtful
     ]
     if np.isnan(structure):
         needs = f"the uncorrected data (X, X_pca or {option('reference')}) and several rows of one batch"

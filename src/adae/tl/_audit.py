@@ -16,15 +16,16 @@ from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option
 from adae._data.columns import Column, require_variation
 from adae._data.groups import as_codes, renumber
 from adae._data.inputs import choose_matrix
-from adae._metrics.design import MAX_BINS, N_BINS, as_groups, batches_per_label, entanglement
-from adae._metrics.fits import fits_behind, read_as_fitted, require_anndata, why_label_is_seen
+from adae._data.separability import nesting
+from adae._metrics.design import N_BINS, as_groups, as_strata, batches_per_label, entanglement
+from adae._metrics.fits import columns_seen, fits_behind, read_as_fitted, require_anndata, why_label_is_seen
 from adae._metrics.neighbours import Neighbours, nearest
-from adae._metrics.probes import FULL_WEIGHT_ROWS, MIN_ROWS, Leakage, leakage_by_part
+from adae._metrics.probes import MIN_ROWS, Leakage, leakage_by_part
 from adae._metrics.reference import embedding_rows, uncorrected_rows
 from adae._metrics.sampling import MAX_ROWS, metric_rows, probe_rows, require_count
 from adae._metrics.scib import N_NEIGHBOURS, scib_scores
-from adae._metrics.structure import separation, share_lost, structure_kept
-from adae._metrics.verdict import MAX_LABEL_LOSS, Evidence, judge
+from adae._metrics.structure import separation, separation_between, share_lost, structure_kept
+from adae._metrics.verdict import MAX_LABEL_LOSS, Evidence, Loss, judge
 
 NOT_EMBEDDINGS = re.compile("umap|tsne|draw_graph|spatial|gene_clusters", re.IGNORECASE)
 
@@ -52,6 +53,7 @@ def audit(
         One or more columns of `obs`. The scIB scores take the first categorical one as the batch.
     label
         A column of `obs` with the biology that should stay. A continuous one is judged by its quartiles.
+        Donors that are nested in it, or in a column that the fit protected, are compared within its values.
     by_label
         Judge each label on its own.
     use_rep
@@ -99,7 +101,8 @@ class Auditor:
     seed: Seed
 
     def __post_init__(self) -> None:
-        confounders, label, self.rng = self.confounders, self.label, np.random.default_rng(self.seed)
+        confounders, label = self.confounders, self.label
+        self.rng = np.random.default_rng(self.seed)
         if not confounders:
             raise ValueError("Name at least one column of obs as the confounder.")
         for column in confounders:
@@ -118,11 +121,11 @@ class Auditor:
         self.before = uncorrected_rows(self.adata, self.reference, rows)
         self.ties = [entanglement(c.values, label.values) if label else np.nan for c in confounders]
         self.design, self.one_batch = pd.DataFrame(index=pd.Index([], name="label")), ""
+        self.nested = [c.name for c in confounders if label and nesting(grouped, [c])]
         if label is None:
             return
-        # Batches still differ in a continuous label inside its quartiles, so the probes get narrower bins.
-        n_parts = np.clip(label.known.sum() // (N_BINS * FULL_WEIGHT_ROWS), 1, MAX_BINS // N_BINS)
-        self.strata = as_codes(label.values, N_BINS * n_parts)
+        donor = nesting(grouped, confounders)
+        self.donors = None if donor is None else renumber(donor.values[rows])
         self.design = pd.DataFrame(index=pd.Index(names, name="label")).assign(
             n_rows=np.bincount(self.labels[label.known]),
             n_batches=batches_per_label(batches, self.labels),
@@ -144,26 +147,30 @@ class Auditor:
         rng, points = deepcopy(self.rng), embedding_rows(self.adata, key, self.rows)
         neighbours, overall = nearest(points, N_NEIGHBOURS), self._probe(key, None, rng)[0]
         kept = np.nan if self.before is None else structure_kept(self.before, points, self.groups, rng)
-        within, seen, labels, table = [Leakage()] * len(overall), "", None, self.design
+        supervised = columns_seen(self.adata, points, self.rows)
+        strata, where = self._strata(key, supervised)
+        within, parts = ([Leakage()] * len(overall), []) if strata is None else self._probe(key, strata, rng)
+        pairs = zip(self._evidence(within, where), self._evidence(overall, ""), strict=True)
+        evidence = [rough if np.isnan(exact.leakage.value) else exact for exact, rough in pairs]
+        seen, labels, table = "", None, self.design
         label_kept = worst = np.nan
         if self.label is None:
-            row = judge(self._evidence(overall, ""), kept, {})
+            row = judge(evidence, kept, [])
             if row["verdict"] == "under-corrected":
                 row["reason"] += f" Without {option('label')}, differences in composition count as leakage."
         else:
-            within, parts = self._probe(key, self.strata, rng)
-            table = self._by_label(self._separation(points, neighbours), parts, kept)
+            table, losses = self._by_label(self._separation(points, neighbours), parts, kept)
             scored, labels = table[table["n_scored"] > 0], self.labels[self.rows]
             before, after = scored["n_scored"] @ scored[["separation_before", "separation"]] / len(labels)
-            label_kept, worst = 1 - share_lost(before, after, len(labels)), table["label_loss"].max()
-            losses = table["label_loss"].rename(repr).to_dict()
-            pairs = zip(self._evidence(within, " within labels"), self._evidence(overall, ""), strict=True)
-            evidence = [rough if np.isnan(exact.leakage.value) else exact for exact, rough in pairs]
-            row = judge(
-                evidence, kept, losses if worst > MAX_LABEL_LOSS else {"the mean label": 1 - label_kept}
-            )
+            mean = self._loss("the mean label", before, after, len(labels))
+            label_kept, worst = 1 - mean.share, table["label_loss"].max()
+            row = judge(evidence, kept, losses if worst > MAX_LABEL_LOSS else [mean])
+            if self.nested:
+                row["reason"] += (
+                    f" Each {self.nested[0]!r} has one label, so an artefact of the label would go unseen."
+                )
             # A label that the fit saw stands apart by construction, so only its loss would be news.
-            if seen := why_label_is_seen(self.adata, self.label, points, self.rows):
+            if seen := why_label_is_seen(self.adata, self.label, supervised):
                 row["reason"] += f" {seen}, so the separation of labels is not scored."
                 table[["separation", "label_loss"]] = label_kept = worst = np.nan
         each = {f"leakage[{c.name}]": x.value for c, x in zip(self.confounders, overall, strict=True)}
@@ -182,15 +189,33 @@ class Auditor:
             "n_scored": len(self.rows),
         }, table
 
-    def _by_label(self, after: np.ndarray, parts: list[dict[int, Leakage]], kept: float) -> pd.DataFrame:
-        before, sizes = self.design[["separation_before", "n_scored"]].to_numpy().T
-        losses, rows = share_lost(before, after, sizes), []
-        for code, (name, loss) in enumerate(zip(map(repr, self.design.index), losses, strict=True)):
+    def _strata(self, key: str, supervised: list[str]) -> tuple[np.ndarray | None, str]:
+        """Codes of rows alike in the label and in each nested condition that the fit saw; and in words."""
+        columns = {} if self.label is None else {"labels": self.label}
+        names = [name for name in supervised if name in self.adata.obs.columns]
+        for column in read_as_fitted(self.adata, names, key, None, None) if names else ():
+            if nesting(column, self.confounders) and not (self.label and self.label.name == column.name):
+                columns[repr(column.name)] = column
+        codes = [as_strata(column, self.confounders) for column in columns.values()]
+        return renumber(*codes, keep_missing=True) if codes else None, f" within {' and '.join(columns)}"
+
+    def _loss(self, name: str, before: float, after: float, n_rows: int) -> Loss:
+        # Where donors are nested in the labels they are the evidence, however many rows each has.
+        is_doubtful = self.donors is not None and not share_lost(before, after, self.donors.max() + 1)
+        return Loss(name, share_lost(before, after, n_rows), is_doubtful)
+
+    def _by_label(self, after: np.ndarray, parts: list[dict], kept: float) -> tuple[pd.DataFrame, list[Loss]]:
+        design, rows = self.design, []
+        names = map(repr, design.index)
+        losses = list(map(self._loss, names, design["separation_before"], after, design["n_scored"]))
+        for code, loss in enumerate(losses):
             found = [part.get(code, Leakage()) for part in parts]
-            evidence = self._evidence(found, f" within {name}")
-            verdict = judge(evidence, np.nan if np.isnan(loss) else kept, {name: loss})
-            rows.append(verdict | _worst("leakage", found) | {"label_loss": loss, "separation": after[code]})
-        return pd.DataFrame(rows, self.design.index).join(self.design)
+            evidence = self._evidence(found, f" within {loss.name}")
+            row = judge(evidence, np.nan if np.isnan(loss.share) else kept, [loss])
+            rows.append(
+                row | _worst("leakage", found) | {"label_loss": loss.share, "separation": after[code]}
+            )
+        return pd.DataFrame(rows, design.index).join(design), losses
 
     def _probe(self, key: str, strata: np.ndarray | None, rng: np.random.Generator) -> tuple[list, list]:
         """Each confounder's leakage in all, and label by label."""
@@ -205,12 +230,17 @@ class Auditor:
     def _separation(self, points: np.ndarray, around: Neighbours | None) -> np.ndarray:
         """A value for every label, NaN where none of its rows is scored."""
         values, labels = np.full(self.labels.max() + 1, np.nan), self.labels[self.rows]
-        values[np.unique(labels)] = separation(points, around, self.groups, renumber(labels))
+        if self.donors is None:
+            values[np.unique(labels)] = separation(points, around, self.groups, renumber(labels))
+        else:
+            values[np.unique(labels)] = separation_between(points, self.donors, renumber(labels))
         return values
 
     def _evidence(self, leakages: list[Leakage], where: str) -> list[Evidence]:
-        found = zip(self.confounders, self.ties, leakages, strict=True)
-        return [Evidence(c.name, c.is_categorical, tie, leakage, where) for c, tie, leakage in found]
+        return [
+            Evidence(c.name, c.is_categorical, np.nan if c.name in self.nested else tie, leakage, where)
+            for c, tie, leakage in zip(self.confounders, self.ties, leakages, strict=True)
+        ]
 
 
 def _default_keys(adata: AnnData) -> list[str]:
