@@ -9,6 +9,8 @@ from scipy import sparse
 from support import annotated, cells, cohort, embed, predictability, quick, same_share
 
 import adae
+from adae._data.columns import read_columns
+from adae._recipes.fitting import log_values
 
 
 def logged(counts, total=1e4):
@@ -68,6 +70,27 @@ def test_genes_that_a_batch_lacks_are_left_out(make, absent_as):
     adata.X = np.where(is_absent[batch], absent_as, adata.X).astype(np.float32)
     assert predictability(embed(adata), adata.obs["batch"]) < 0.2
     assert not (is_absent.any(axis=0) & ~is_absent.all(axis=0))[adata.uns["adae"]["genes"]["used"]].any()
+
+
+@pytest.mark.parametrize("is_held_out", [False, True])
+def test_log_values_have_the_gaps_of_each_rows_own_batch(is_held_out):
+    adata = cohort()
+    batch = np.arange(adata.n_obs) % 3
+    # Among the fitted rows, only gaps that together cover most genes are imputed and not left out.
+    is_gap = np.arange(adata.n_vars) // 40 == batch[:, None]
+    if is_held_out:
+        is_gap &= batch[:, None] == 2
+    found = log_values(
+        np.where(is_gap, 0, adata.X),
+        adata.obs_names,
+        adata.var_names,
+        None,
+        np.random.default_rng(0),
+        normalize=False,
+        fitted=batch < (2 if is_held_out else 3),
+        confounders=read_columns(adata.obs, "batch"),
+    )
+    np.testing.assert_array_equal(found, np.where(is_gap, np.nan, adata.X))
 
 
 def test_markers_of_a_type_that_one_batch_lacks_are_not_taken_for_a_gap():

@@ -93,8 +93,10 @@ def log_values(
     columns = [column.take(fitted) for column in confounders]
     survey = Survey.of(Rows(matrix[fitted]), row_names[fitted], gene_names, columns, rng, SELECTION_ROWS)
     genes = Genes.choose(survey, Scale.detect(survey.sample, normalize), mask)
+    if survey.rows.n_rows < matrix.shape[0]:  # the other rows may be of batches with gaps of their own
+        survey = Survey.of(Rows(matrix), row_names, gene_names, confounders, rng, SELECTION_ROWS)
     read = Source.open(survey, replace(genes, standardize_rows=standardize_rows), is_new=False).read
-    return compact(read(matrix, np.zeros(matrix.shape[0], int)))
+    return compact(read(matrix, survey.levels))
 
 
 def draw_sample(
