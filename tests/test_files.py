@@ -220,3 +220,8 @@ def test_10x_data_are_joined_to_the_sheet_by_barcode(tmp_path, name):
         assert adata.to_df().to_dict("list") == {"A": [1, 3], "B": [0, 6]}
     with open_input(tmp_path / name) as (adata, *_):
         assert list(adata.obs_names) == barcodes
+
+
+def test_a_typeset_minus_sign_is_a_minus_sign(tmp_path):
+    adata = read(tmp_path, TABLE.replace("1.5", "\N{MINUS SIGN}1.5"))
+    assert adata["001", "A"].X.item() == -1.5

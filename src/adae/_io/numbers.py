@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null"]
+#: A decimal comma, and the minus sign of typeset tables.
+AS_ASCII = str.maketrans(",\N{MINUS SIGN}", ".-")
 # A point or comma that cannot be grouping thousands, as it might in 1,234.
 SURE_DECIMAL = re.compile(r"[.,](?!\d{3}(?![\deE]))|(?<!\d)0?[.,]|\d{4}[.,]")
 
@@ -16,7 +18,7 @@ def as_numbers(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     values = pd.to_numeric(cells.ravel(), errors="coerce").astype(float).reshape(cells.shape)
     is_text = np.isnan(values)
     is_text[is_text] = ~pd.Series(cells[is_text], dtype=object).isin(MISSING)
-    values[is_text] = pd.to_numeric([cell.replace(",", ".") for cell in cells[is_text]], errors="coerce")
+    values[is_text] = pd.to_numeric([cell.translate(AS_ASCII) for cell in cells[is_text]], errors="coerce")
     return values, is_text & np.isnan(values)
 
 
