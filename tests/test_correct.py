@@ -1,3 +1,4 @@
+import tracemalloc
 from functools import cache
 
 import anndata
@@ -83,6 +84,62 @@ def test_logged_counts_are_corrected_as_the_counts_are():
     np.testing.assert_array_equal(result > 0, given.X > 0)
     expected = logged(corrected(adata)) / np.log(2)
     assert distance(result, expected) < 0.4 * distance(given.X, expected)
+
+
+def test_a_batch_logged_in_another_way_comes_back_on_the_scale_of_the_others():
+    counts = fitted("single_cell")
+    is_odd = (counts.obs["batch"] == "batch_0").to_numpy()
+    clean = anndata.AnnData(logged(counts.X), obs=counts.obs)
+    mixed = clean.copy()
+    mixed.X[is_odd] = np.log2(100 * np.expm1(clean.X[is_odd]) + 1)
+    found, expected = (corrected(fit(adata, regime="cells")) for adata in (mixed, clean))
+    assert distance(found[is_odd], expected[is_odd]) < 0.1 * distance(mixed.X[is_odd], expected[is_odd])
+
+
+@pytest.mark.parametrize("share", [0.3, 0.7])
+def test_cells_keep_the_supported_share_of_a_nested_condition(share, monkeypatch):
+    monkeypatch.setattr("adae._numerics.protection._supported_share", lambda *_: share)
+    adata = simulate("single_cell", n_obs=1200, n_vars=300, n_batches=8)
+    is_case = adata.obs["condition"] = (adata.obs["batch"].cat.codes % 2).to_numpy(bool)
+    rng = np.random.default_rng(0)
+    effect = np.exp(np.outer(is_case, rng.normal(0, 0.4, 300)))
+    adata.X = sparse.csr_matrix(rng.poisson(dense(adata.X) * effect).astype(np.float32))
+    before, after = (
+        np.log((values[is_case].mean(axis=0) + 0.01) / (values[~is_case].mean(axis=0) + 0.01))
+        for values in (dense(adata.X), corrected(fit(adata, protect="condition", regime="cells")))
+    )
+    assert np.polyfit(before, after, 1)[0] == pytest.approx(share, abs=0.2)
+
+
+@pytest.mark.parametrize("convert", [sparse.csr_matrix, dense])
+@pytest.mark.parametrize("kind", SIZES)
+def test_bands_of_genes_give_what_all_genes_at_once_do(kind, convert, monkeypatch):
+    adata = fitted(kind, nonlinear=True)
+    adata.X = convert(adata.X)
+    expected = adae.tl.correct(adata, copy=True).layers["adae_corrected"]
+    monkeypatch.setattr("adae._expression.correction.BAND_VALUES", adata.n_vars)
+    adae.tl.correct(adata)
+    found = adata.layers["adae_corrected"]
+    assert type(found) is type(expected)
+    assert distance(dense(found), dense(expected)) < 0.1 * distance(dense(adata.X), dense(expected))
+
+
+def test_memory_does_not_grow_with_levels_times_genes(monkeypatch):
+    adata = simulate("single_cell", n_obs=1500, n_vars=200)
+    rare = sparse.random(1500, 20_000, 0.001, "csr", np.float32, np.random.default_rng(0)).ceil()
+    donors = pd.DataFrame({"batch": np.arange(1500) % 500}, adata.obs_names).astype(str)
+    adata = anndata.AnnData(sparse.hstack([adata.X, rare], "csr"), donors)
+    fit(adata, mask_var=np.arange(adata.n_vars) < 200, regime="cells", n_steps=2)
+    monkeypatch.setattr("adae._expression.correction.BAND_VALUES", 200_000)
+    tracemalloc.start()
+    try:
+        adae.tl.correct(adata)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    # All genes at once take ten such tables.
+    assert peak < 2 * (4 * 500 * adata.n_vars)
+    np.testing.assert_allclose(adata.layers["adae_corrected"].sum(axis=1), adata.X.sum(axis=1), rtol=1e-4)
 
 
 def test_abundances_keep_their_zeros_and_sums_and_proportions_their_range():

@@ -53,11 +53,11 @@ class Scale:
         rows = evidence.summarise(sample)
         if self.total is not None:
             return replace(self, total=min(evidence.depth(rows) or self.total, MAX_CELL_TOTAL))
-        largest = max(survey.batches().values(), key=len, default=rows.index)
-        if self.is_given or (base := evidence.log_base(rows[rows.index.isin(largest)])) is None:
+        is_usual = _usual_batch(rows, survey)
+        if self.is_given or (base := evidence.log_base(rows[is_usual])) is None:
             return self
         linear = evidence.summarise(unlogged(sample, base))
-        totals = linear["total"][linear.index.isin(largest)].quantile([0.01, 0.5, 0.99]).to_numpy()
+        totals = linear["total"].reindex(rows.index[is_usual]).quantile([0.01, 0.5, 0.99]).to_numpy()
         scale = replace(self, log_base=base, usual_totals=totals.astype(np.float32))
         bases, gains = scale.by_level(survey, sample, np.ones(survey.levels.max() + 1), say=False)
         levels = survey.levels[survey.chosen[rows.index]]
@@ -140,6 +140,14 @@ class Scale:
         if self.log_base is not None:
             return "logged counts"
         return "values used as they are" + self.zeros_are_missing * ", with zero as missing"
+
+
+def _usual_batch(rows: pd.DataFrame, survey: Survey) -> np.ndarray:
+    """A mask of the largest batch that peaks as most rows do; another log base or total moves the peak."""
+    peak = rows["largest"].median()
+    batches = sorted(survey.batches().values(), key=len, reverse=True) or [rows.index]
+    alike = (batch for batch in batches if abs(rows["largest"].reindex(batch).median() - peak) < 1)
+    return rows.index.isin(next(alike, batches[0]))
 
 
 def _span(rows: pd.DataFrame) -> str:

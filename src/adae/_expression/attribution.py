@@ -60,11 +60,7 @@ def expected_gradients(
     with torch.no_grad():
         n_dimensions = encode(ends, *slots).shape[1]
     for dimension in range(n_dimensions):
-        gradients = (
-            integrator.attribute(ends, starts, dimension, tuple(slots), n_steps=n_steps)
-            .detach()
-            .float()
-            .numpy()
-        )
+        gradients = integrator.attribute(ends, starts, dimension, tuple(slots), n_steps=n_steps)
+        gradients = gradients.detach().float().numpy()
         by_cluster = gradients if project.rotation is None else gradients @ project.rotation.T
         yield change * project.weight * by_cluster[:, project.clusters]

@@ -19,10 +19,8 @@ def shrinkage(scores: np.ndarray, information: np.ndarray) -> np.ndarray:
     signal = SIGNAL_GRID[:, None] * information / information.mean()
     log_likelihood = -0.5 * (np.log1p(signal).sum(axis=1)[:, None] + (1 / (1 + signal)) @ np.square(scores))
     likelihood = softmax(log_likelihood, axis=0).astype(np.float32)
-    prior, some = (
-        np.ones((len(SIGNAL_GRID), 1), np.float32),
-        likelihood[:, :: likelihood.shape[1] // 5000 + 1],
-    )
+    prior = np.ones((len(SIGNAL_GRID), 1), np.float32)
+    some = likelihood[:, :: likelihood.shape[1] // 5000 + 1]
     for _ in range(N_MIXTURE_ROUNDS):
         prior = (prior * some / (prior * some).sum(axis=0)).sum(axis=1, keepdims=True) + 1e-3
     posterior = prior * likelihood

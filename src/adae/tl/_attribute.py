@@ -19,7 +19,7 @@ from adae._expression.attribution import (
     draw_baselines,
     expected_gradients,
 )
-from adae._expression.correction import Correction
+from adae._expression.correction import Correction, corrections
 from adae._expression.effects import Shifts
 from adae._extras import import_extra
 from adae._mapping.query import Query
@@ -72,11 +72,11 @@ def attribute(
         query, everyone = open_fitted(adata, model, layer, generator), np.arange(adata.n_obs)
         importance = _summarised(query, everyone, everyone, along_the_change, generator)
         has_effects = removes_something(model) and any(column.varies for column in query.confounders)
-        moved = _moved(query, generator) if has_effects else None
+        moved = [_moved(query, band) for band in corrections(query, None, generator)] if has_effects else None
     adata, prefix = adata.copy() if copy else adata, slot_names(key)[1]
     adata.varm[f"{prefix}_attribution"] = importance
     if moved is not None:
-        adata.var[f"{prefix}_moved"] = moved
+        adata.var[f"{prefix}_moved"] = np.concatenate(moved)
     elif f"{prefix}_moved" in adata.var.columns:
         del adata.var[f"{prefix}_moved"]  # it belongs to an earlier model or to other rows
     return adata if copy else None
@@ -110,23 +110,19 @@ def attribute_difference(
     model, generator = gene_model(adata, key), np.random.default_rng(rng)
     chosen, others = _row_numbers(adata, rows, "rows"), _row_numbers(adata, baseline, "baseline")
     with own_state():
-        signed = _summarised(
-            open_fitted(adata, model, layer, generator), chosen, others, np.positive, generator
-        )
+        query = open_fitted(adata, model, layer, generator)
+        signed = _summarised(query, chosen, others, np.positive, generator)
     return pd.DataFrame(signed, index=adata.var_names)
 
 
-def _moved(query: Query, rng: np.random.Generator) -> np.ndarray:
+def _moved(query: Query, correction: Correction) -> np.ndarray:
     """For each gene, the root mean square of the whole effect on the log scale, over a sample of the rows."""
-    correction, survey = Correction.estimate(query, None, rng), query.source.survey
-    is_shifted = isinstance(correction.effects, Shifts)
+    survey, is_shifted = query.source.survey, isinstance(correction.effects, Shifts)
     n_parts = survey.sample.shape[0] * survey.sample.shape[1] // BLOCK_VALUES * is_shifted + 1
-    squares, codes = np.zeros(survey.rows.n_columns, np.float32), query.codes()
+    squares = np.zeros(survey.rows.n_columns, np.float32)[correction.genes]
+    aligned = [values[survey.chosen] for values in (survey.levels, *query.codes())]
     for part in np.array_split(np.arange(len(survey.chosen)), min(n_parts, len(survey.chosen))):
-        rows = survey.chosen[part]
-        before, after = correction.on_log_scale(
-            survey.sample[part], survey.levels[rows], *(c[rows] for c in codes)
-        )
+        before, after = correction.on_log_scale(survey.sample[part], *(values[part] for values in aligned))
         change = after - before
         squares += gene_means(with_values(change, np.square(stored_values(change)))) * len(part)
     return np.sqrt(squares / len(survey.chosen)) / query.model.settings.share_removed
@@ -158,16 +154,13 @@ def _summarised(
         logger.warning("%d rows have no baseline row in their batch and are left out.", (~has_baseline).sum())
     n_pairs = min(affordable_pairs(model), int(has_baseline.sum()) * len(candidates))
     rows = np.resize(rng.permutation(rows[has_baseline]), n_pairs)
-    needed, places = np.unique(
-        np.r_[rows, draw_baselines(levels, rows, candidates, rng)], return_inverse=True
-    )
+    pairs = np.r_[rows, draw_baselines(levels, rows, candidates, rng)]
+    needed, places = np.unique(pairs, return_inverse=True)
     values, baselines = np.split(dense(source.take(needed))[places], 2)
     confounders = [codes[rows] for codes in query.codes()[: len(columns)]]
     by_dimension = expected_gradients(model, values, baselines, confounders)
     used = np.stack([measure(attributions).mean(axis=0) for attributions in by_dimension], axis=1)
-    result, places = (
-        np.zeros((query.adata.n_vars, used.shape[1]), np.float32),
-        source.read.places[model.genes.used],
-    )
+    result = np.zeros((query.adata.n_vars, used.shape[1]), np.float32)
+    places = source.read.places[model.genes.used]
     result[places[places >= 0]] = used[places >= 0]
     return result

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 from anndata import AnnData
-from scipy import sparse
 
 from adae._common import DEFAULT_SEED, MAX_VALUES, Seed, logger, option, require_key, slot_names
 from adae._data.inputs import require_writable
-from adae._data.rows import stack
-from adae._expression.correction import Correction
+from adae._expression.correction import corrected_values
 from adae._mapping.query import Query
+from adae._metrics.fits import read_model
 from adae._model.model import Model, reads_levels, share_a_space
 from adae._runtime import own_state
 
@@ -31,9 +30,9 @@ def correct(
     """Remove the confounders' estimated effect from every gene, and keep each row's own variation.
 
     The effect is estimated among cells in the same state, so it is not misled by the batches' composition.
-    The effects of the fit's `protect` and `label` columns stay where `obs` has them, and a `strength` under
-    1 removes that share. Test for differential expression on the uncorrected data, with the confounders as
-    covariates: a test cannot see the error of this estimate.
+    The effects of the fit's `protect` and `label` columns stay, as far as the data support them and `obs` has
+    them, and a `strength` under 1 removes that share. Test for differential expression on the uncorrected
+    data, with the confounders as covariates: a test cannot see the error of this estimate.
 
     Parameters
     ----------
@@ -54,8 +53,9 @@ def correct(
     Returns
     -------
     `None`, or the copy. Writes `layers["adae_corrected"]`, or `layers[f"{key}_corrected"]`: float32 on the
-    input's scale. Input with no negative value keeps its zeros, and is sparse if it was; counts keep each
-    row's sum, proportions stay between 0 and 1, and NaN stays NaN.
+    scale of the fit's input. Input with no negative value keeps its zeros, and is sparse if it was; counts
+    keep each row's sum, proportions stay between 0 and 1, and NaN stays NaN. Cells that were logged in
+    another base or at another total come back as most of the fitted rows were, so that all rows compare.
     """
     model, generator = gene_model(adata, key), np.random.default_rng(rng)
     if not removes_something(model):
@@ -70,7 +70,7 @@ def correct(
         raise ValueError(f"The result would replace its input, layers[{name!r}]. Rename that layer.")
     with own_state():
         query = open_fitted(adata, model, layer, generator)
-        survey, codes = query.source.survey, query.codes()
+        survey = query.source.survey
         if adata.n_obs * adata.n_vars > MAX_VALUES and (not survey.rows.is_sparse or survey.n_negative):
             raise ValueError(
                 f"The result would be dense, with {adata.n_obs:,} rows by {adata.n_vars:,} genes; the limit "
@@ -82,20 +82,14 @@ def correct(
                 f"from these rows alone. Give the fitted data as {option('reference')}."
             )
         pairs = zip(model.design.variables, query.confounders, strict=True)
-        if reference is None and any(
-            len(own.levels or ()) < len(fitted.levels or ()) for fitted, own in pairs
-        ):
+        if reference is None and any(len(own.levels or ()) < len(v.levels or ()) for v, own in pairs):
             logger.warning(
                 "These rows lack some of the model's batches and are brought to the average of their own. "
                 "Give the fitted data as %s to bring them to its average.",
                 option("reference"),
             )
         anchor = None if reference is None else _open_reference(reference, query, layer, key, generator)
-        correction = Correction.estimate(query, anchor, generator)
-        if survey.rows.is_sparse and correction.has_floor:
-            corrected = sparse.csr_matrix(stack(list(survey.rows.apply(correction, survey.levels, *codes))))
-        else:
-            corrected = survey.rows.map(correction, survey.levels, *codes)
+        corrected = corrected_values(query, anchor, generator)
     adata = adata.copy() if copy else adata
     adata.layers[name] = corrected
     return adata if copy else None
@@ -103,9 +97,7 @@ def correct(
 
 def gene_model(adata: AnnData, key: str | None) -> Model:
     """The model in `adata`, which must have been fitted on genes."""
-    if not isinstance(adata, AnnData):
-        raise TypeError(f"Expected a fitted AnnData, not {type(adata).__name__}.")
-    model = Model.from_anndata(adata, key=key)
+    model = read_model(adata, key)
     if model.obsm is not None:
         raise ValueError(
             f"The model was fitted on obsm[{model.obsm!r}] and knows nothing of genes. Fit on X or a layer."
