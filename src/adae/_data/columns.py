@@ -38,9 +38,7 @@ class Column:
         return bool(self.known.any() and np.ptp(self.values[self.known]))
 
     def as_series(self) -> pd.Categorical | np.ndarray:
-        return (
-            self.values if self.levels is None else pd.Categorical.from_codes(self.values, list(self.levels))
-        )
+        return self.values if self.levels is None else pd.Categorical.from_codes(self.values, self.levels)
 
     def take(self, rows: np.ndarray | slice) -> Column:
         return replace(self, values=self.values[rows])
@@ -101,10 +99,8 @@ def require_variation(column: Column, role: str, min_levels: int = 2) -> None:
             f"The {role} {column.name!r} has a level per row ({n_distinct} levels), like an ID column. "
             f"Choose a column that groups the rows, or name it in {option('continuous')} if it is measured."
         )
-    if n_missing := len(column.values) - len(known):
-        logger.warning(
-            "%d of %d rows have no value for the %s %r.", n_missing, len(column.values), role, column.name
-        )
+    if n_missing := (n_rows := len(column.values)) - len(known):
+        logger.warning("%d of %d rows have no value for the %s %r.", n_missing, n_rows, role, column.name)
 
 
 def _implies_categorical(key: str, series: pd.Series) -> bool:

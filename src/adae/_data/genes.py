@@ -44,13 +44,8 @@ class Genes:
         """The genes in `mask`, or else the most variable, less those that some batch lacks."""
         sample, is_lacking = survey.sample, np.zeros(survey.rows.n_columns, bool)
         batches = sorted(survey.batches().values(), key=len, reverse=True)
-        rates = np.sort(
-            [
-                detection_rates(sample[rows])
-                for rows in batches[:RATED_BATCHES] or [np.arange(sample.shape[0])]
-            ],
-            axis=0,
-        )
+        rated = batches[:RATED_BATCHES] or [np.arange(sample.shape[0])]
+        rates = np.sort([detection_rates(sample[rows]) for rows in rated], axis=0)
         detection, n_rows = rates[len(rates) // 2], sample.shape[0]
         for rows in batches:
             is_lacking |= absent_genes(sample[rows], detection, rates[-1])

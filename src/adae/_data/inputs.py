@@ -14,12 +14,16 @@ from adae._common import option, require_key, slot_names
 MaskVar: TypeAlias = str | np.ndarray | pd.Series | Literal["auto"] | None
 
 
-def choose_matrix(adata: AnnData, layer: str | None = None, obsm: str | None = None) -> tuple[Any, pd.Index]:
-    """The matrix that `layer=` or `obsm=` names, and the names of its columns."""
+def require_anndata(adata: AnnData) -> None:
     if hasattr(adata, "mod"):
         raise TypeError(f'A MuData holds the modalities {list(adata.mod)}. Give one, as in mdata["rna"].')
     if not isinstance(adata, AnnData):
         raise TypeError(f"Expected an AnnData, not {type(adata).__name__}. For plain arrays use adae.ADAE.")
+
+
+def choose_matrix(adata: AnnData, layer: str | None = None, obsm: str | None = None) -> tuple[Any, pd.Index]:
+    """The matrix that `layer=` or `obsm=` names, and the names of its columns."""
+    require_anndata(adata)
     if layer is not None and obsm is not None:
         raise ValueError(f"Both {option('layer', layer)} and {option('obsm', obsm)} are given. Choose one.")
     if obsm is not None:
@@ -58,9 +62,8 @@ def choose_genes(adata: AnnData, mask_var: MaskVar, obsm: str | None = None) -> 
     if isinstance(mask_var, str):
         require_key(mask_var, adata.var.columns, "var")
         name, mask_var = f"var[{mask_var!r}]", adata.var[mask_var]
-    return checked_mask(
-        mask_var, name, adata.n_vars, "genes", f" {option('mask_var', None)} uses every gene."
-    )
+    remedy = f" {option('mask_var', None)} uses every gene."
+    return checked_mask(mask_var, name, adata.n_vars, "genes", remedy)
 
 
 def checked_mask(values: Any, name: str, size: int, unit: str, remedy: str = "") -> np.ndarray:

@@ -15,6 +15,8 @@ from adae._runtime import advance, in_parallel
 
 #: Float32 rows, dense or CSR. A block may share memory with the user's matrix: never write to one.
 Block: TypeAlias = Any
+#: A block's start and stop, the rows chosen in it, and its parts of the aligned arrays.
+Job: TypeAlias = tuple[int, int, np.ndarray | None, list]
 T = TypeVar("T")
 
 BLOCK_ROWS = 4096
@@ -72,29 +74,23 @@ class Rows:
         """The chosen rows in memory."""
         return stack(list(self.apply(lambda block: block, subset=subset)))
 
-    def _apply_local(
-        self, function: Callable[..., T], aligned: tuple, subset: np.ndarray | None
-    ) -> Iterator[T]:
-        def run(job: tuple[int, int, np.ndarray | None, list]) -> T:
+    def _apply_local(self, function: Callable, aligned: tuple, subset: np.ndarray | None) -> Iterator:
+        def run(job: Job) -> Any:
             start, stop, chosen, parts = job
             if chosen is not None and len(chosen) < stop - start and self.is_in_memory:
                 return _run(function, self._matrix[start + chosen], None, parts)
             return _run(function, self._read(start, stop), chosen, parts)
 
         height = self._block_rows()
-        starts = (
-            subset[::height].tolist()
-            if self.is_in_memory and subset is not None
-            else range(0, self.n_rows, height)
-        )
+        starts = list(range(0, self.n_rows, height))
+        if self.is_in_memory and subset is not None:
+            starts = subset[::height].tolist()
         jobs = _jobs([*starts, self.n_rows], aligned, subset)
         for result in in_parallel(run, jobs):
             advance(1 / len(jobs))
             yield result
 
-    def _apply_dask(
-        self, function: Callable[..., T], aligned: tuple, subset: np.ndarray | None
-    ) -> Iterator[T]:
+    def _apply_dask(self, function: Callable, aligned: tuple, subset: np.ndarray | None) -> Iterator:
         import dask
 
         matrix = self._matrix.rechunk({1: -1})
@@ -128,9 +124,8 @@ class Rows:
             return _csr(matrix.data[first:last], matrix.indices[first:last], starts, self.n_columns)
         if getattr(matrix, "format", None) == "csc":
             width = max(1, BLOCK_VALUES * 16 // self.n_rows)
-            return sparse.hstack(
-                [matrix[:, j : j + width][start:stop] for j in range(0, self.n_columns, width)]
-            )
+            bands = [matrix[:, j : j + width][start:stop] for j in range(0, self.n_columns, width)]
+            return sparse.hstack(bands)
         return matrix[start:stop]
 
 
@@ -141,21 +136,14 @@ class _Opaque:
         self.value = value
 
 
-def _jobs(
-    bounds: list[int], aligned: tuple, subset: np.ndarray | None
-) -> list[tuple[int, int, np.ndarray | None, list]]:
-    """For each block with rows to read: its span, the rows chosen in it, and its parts of `aligned`."""
-    places = bounds if subset is None else np.searchsorted(subset, bounds).tolist()
-    return [
-        (
-            start,
-            stop,
-            None if subset is None else subset[first:last] - start,
-            [a[first:last] for a in aligned],
-        )
-        for (start, stop), (first, last) in zip(pairwise(bounds), pairwise(places), strict=True)
-        if last > first
-    ]
+def _jobs(bounds: list[int], aligned: tuple, subset: np.ndarray | None) -> list[Job]:
+    """A job for each block that has rows to read."""
+    places, jobs = bounds if subset is None else np.searchsorted(subset, bounds).tolist(), []
+    for (start, stop), (first, last) in zip(pairwise(bounds), pairwise(places), strict=True):
+        if last > first:
+            chosen = None if subset is None else subset[first:last] - start
+            jobs.append((start, stop, chosen, [values[first:last] for values in aligned]))
+    return jobs
 
 
 def _run(function: Callable[..., T], raw: Any, chosen: np.ndarray | None, parts: list) -> T:
@@ -252,9 +240,9 @@ def gene_means(block: Block) -> np.ndarray:
 def row_totals(block: Block) -> np.ndarray:
     """Each row's sum over the values that are not NaN."""
     totals = block.sum(axis=1)
-    return (
-        row_totals(filled(block, np.zeros(block.shape[1], np.float32))) if np.isnan(totals).any() else totals
-    )
+    if np.isnan(totals).any():
+        return filled(block, np.zeros(block.shape[1], np.float32)).sum(axis=1)
+    return totals
 
 
 def compact(block: Block) -> Block:

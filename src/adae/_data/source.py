@@ -89,10 +89,8 @@ class Source:
         if is_new:
             _require_likeness(select(aligned, genes.used), genes.detection[genes.used], gaps.sum(axis=0) == 0)
         if gaps.any():
-            share = 100 * (1 - gaps.mean(axis=1).max())
-            logger.warning(
-                "Only some of the model's genes (%.0f%%) have values; the rest are imputed.", share
-            )
+            message = "Only some of the model's genes (%.0f%%) have values; the rest are imputed."
+            logger.warning(message, 100 * (1 - gaps.mean(axis=1).max()))
         covered = 1 - (np.array(patterns) @ genes.share / (genes.share.sum() or 1))[pattern].clip(max=0.99)
         bases, gains = genes.scale.by_level(survey, shared, covered)
         filler = sparse.csr_array(np.where(gaps, np.float32(np.nan), np.float32(0)))[pattern]
@@ -101,9 +99,8 @@ class Source:
     def on_scale(self, scale: Scale) -> Source:
         """This source, for a model that refines the scale on which it was opened."""
         read, genes = self.read, replace(self.read.genes, scale=scale)
-        bases, gains = scale.by_level(
-            self.survey, _counted(self.survey.sample, genes, read.places), read.covered
-        )
+        shared = _counted(self.survey.sample, genes, read.places)
+        bases, gains = scale.by_level(self.survey, shared, read.covered)
         return Source(self.survey, replace(read, genes=genes, log_bases=bases, gains=gains))
 
     def map(self, function: Callable[..., Any], *aligned: Any) -> Any:

@@ -64,10 +64,8 @@ class Survey:
             raise ValueError(f"All values of the input are NaN. Choose another input with {option('layer')}.")
         if share:
             logger.warning("%d values (%.3g%%) are NaN and are imputed.", sum(n_nan), 100 * share)
-        sample, extreme = (
-            compact(rows.take(chosen) if rows.is_in_memory else stack(list(parts))),
-            max(extremes, key=lambda place: abs(place[0])),
-        )
+        sample = compact(rows.take(chosen) if rows.is_in_memory else stack(list(parts)))
+        extreme = max(extremes, key=lambda place: abs(place[0]))
         return cls(rows, row_names, gene_names, confounders, levels, chosen, sample, sum(n_negative), extreme)
 
     def batches(self) -> dict[int, np.ndarray]:
@@ -84,11 +82,7 @@ class Survey:
 
 def _inspect(block: Block, is_chosen: np.ndarray, numbers: np.ndarray) -> tuple:
     values, n_nan, infinite = stored_values(block), 0, np.empty(0, int)
-    sample = (
-        compact(block[np.flatnonzero(is_chosen)])
-        if is_chosen.any()
-        else np.zeros((0, block.shape[1]), np.float32)
-    )
+    sample = compact(block[np.flatnonzero(is_chosen)])
     if not values.size:
         return sample, 0, 0, infinite, (0.0, 0, 0)
     low, high = values.argmin(), values.argmax()

@@ -25,9 +25,9 @@ class Sheet:
 
     def __init__(self, path: Path, guessed: Sequence[str] = (), named: Sequence[str] = ()) -> None:
         self.path, self._guessed, self._named = path, guessed, named
-        blocks, self.cells = list(read_cells(path)), pd.DataFrame()
-        self._separator, text = blocks[0].attrs["separator"], pd.concat(blocks).map(unescape).map(_composed)
-        for place, (heading, cells) in enumerate(text.items()):
+        blocks = list(read_cells(path))
+        self.cells, self._separator = pd.DataFrame(), blocks[0].attrs["separator"]
+        for place, (heading, cells) in enumerate(pd.concat(blocks).map(unescape).map(_composed).items()):
             # Matching on row numbers would be matching by position.
             if not heading and (is_counter(list(cells)) or not any(cells)):
                 continue

@@ -11,17 +11,13 @@ from anndata import AnnData
 
 from adae._common import Keys, as_list, slot_names
 from adae._data.columns import Column, read_column, read_columns
+from adae._data.inputs import require_anndata
 from adae._metrics.design import entanglement
 from adae._metrics.reference import obsm_rows
 from adae._metrics.verdict import MAX_ENTANGLEMENT
 
 if TYPE_CHECKING:
     from adae._model.model import Model
-
-
-def require_anndata(adata: AnnData) -> None:
-    if not isinstance(adata, AnnData):
-        raise TypeError(f"Expected an AnnData, not {type(adata).__name__}.")
 
 
 def read_model(adata: AnnData, key: str | None) -> Model:
@@ -33,9 +29,8 @@ def read_model(adata: AnnData, key: str | None) -> Model:
 
 def column_kinds(model: Model) -> dict[str, bool]:
     """Whether each column of the fit was categorical. Format 1 kept that for the confounders only."""
-    labels = {
-        name: name not in model.continuous_labels for name in model.labels if model.reference is not None
-    }
+    names = () if model.reference is None else model.labels
+    labels = {name: name not in model.continuous_labels for name in names}
     return labels | {variable.name: variable.levels is not None for variable in model.design.variables}
 
 

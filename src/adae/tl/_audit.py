@@ -15,10 +15,10 @@ from scipy import sparse
 from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option
 from adae._data.columns import Column, require_variation
 from adae._data.groups import as_codes, renumber
-from adae._data.inputs import choose_matrix
+from adae._data.inputs import choose_matrix, require_anndata
 from adae._data.separability import nesting
 from adae._metrics.design import N_BINS, as_groups, as_strata, batches_per_label, entanglement
-from adae._metrics.fits import columns_seen, fits_behind, read_as_fitted, require_anndata, why_label_is_seen
+from adae._metrics.fits import columns_seen, fits_behind, read_as_fitted, why_label_is_seen
 from adae._metrics.neighbours import Neighbours, nearest
 from adae._metrics.probes import MIN_ROWS, Leakage, leakage_by_part
 from adae._metrics.reference import embedding_rows, uncorrected_rows
