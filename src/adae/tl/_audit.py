@@ -111,7 +111,8 @@ class Auditor:
         batches, self.labels = as_codes(batch.values, N_BINS), np.zeros(self.adata.n_obs, int)
         if label is not None:
             require_variation(label, "label")
-            self.labels, names = (grouped := as_groups(label)).values, grouped.levels
+            grouped = as_groups(label)
+            self.labels = grouped.values
         self.rows = rows = metric_rows(np.where(self.labels >= 0, batches, -1), self.max_rows, self.rng)
         if len(rows) < MIN_ROWS:
             needed = repr(batch.name) + ("" if label is None else f" and {label.name!r}")
@@ -126,7 +127,7 @@ class Auditor:
             return
         donor = nesting(grouped, confounders)
         self.donors = None if donor is None else renumber(donor.values[rows])
-        self.design = pd.DataFrame(index=pd.Index(names, name="label")).assign(
+        self.design = pd.DataFrame(index=pd.Index(grouped.levels, name="label")).assign(
             n_rows=np.bincount(self.labels[label.known]),
             n_batches=batches_per_label(batches, self.labels),
             n_scored=np.bincount(self.labels[rows], minlength=self.labels.max() + 1),
@@ -145,7 +146,8 @@ class Auditor:
 
     def _score(self, key: str) -> tuple[dict[str, Any], pd.DataFrame]:
         rng, points = deepcopy(self.rng), embedding_rows(self.adata, key, self.rows)
-        neighbours, overall = nearest(points, N_NEIGHBOURS), self._probe(key, None, rng)[0]
+        neighbours = nearest(points, N_NEIGHBOURS)
+        overall = self._probe(key, None, rng)[0]
         kept = np.nan if self.before is None else structure_kept(self.before, points, self.groups, rng)
         supervised = columns_seen(self.adata, points, self.rows)
         strata, where = self._strata(key, supervised)
@@ -211,10 +213,9 @@ class Auditor:
         for code, loss in enumerate(losses):
             found = [part.get(code, Leakage()) for part in parts]
             evidence = self._evidence(found, f" within {loss.name}")
-            row = judge(evidence, np.nan if np.isnan(loss.share) else kept, [loss])
-            rows.append(
-                row | _worst("leakage", found) | {"label_loss": loss.share, "separation": after[code]}
-            )
+            row: dict[str, Any] = judge(evidence, np.nan if np.isnan(loss.share) else kept, [loss])
+            row |= _worst("leakage", found)
+            rows.append(row | {"label_loss": loss.share, "separation": after[code]})
         return pd.DataFrame(rows, design.index).join(design), losses
 
     def _probe(self, key: str, strata: np.ndarray | None, rng: np.random.Generator) -> tuple[list, list]:
