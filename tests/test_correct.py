@@ -96,19 +96,25 @@ def test_a_batch_logged_in_another_way_comes_back_on_the_scale_of_the_others():
     assert distance(found[is_odd], expected[is_odd]) < 0.1 * distance(mixed.X[is_odd], expected[is_odd])
 
 
-@pytest.mark.parametrize("share", [0.3, 0.7])
-def test_cells_keep_the_supported_share_of_a_nested_condition(share, monkeypatch):
-    monkeypatch.setattr("adae._numerics.protection._supported_share", lambda *_: share)
+def test_cells_keep_the_supported_share_of_a_nested_condition(monkeypatch):
     adata = simulate("single_cell", n_obs=1200, n_vars=300, n_batches=8)
     is_case = adata.obs["condition"] = (adata.obs["batch"].cat.codes % 2).to_numpy(bool)
     rng = np.random.default_rng(0)
     effect = np.exp(np.outer(is_case, rng.normal(0, 0.4, 300)))
     adata.X = sparse.csr_matrix(rng.poisson(dense(adata.X) * effect).astype(np.float32))
-    before, after = (
-        np.log((values[is_case].mean(axis=0) + 0.01) / (values[~is_case].mean(axis=0) + 0.01))
-        for values in (dense(adata.X), corrected(fit(adata, protect="condition", regime="cells")))
-    )
-    assert np.polyfit(before, after, 1)[0] == pytest.approx(share, abs=0.2)
+
+    def log_ratio(values):
+        return np.log((values[is_case].mean(axis=0) + 0.01) / (values[~is_case].mean(axis=0) + 0.01))
+
+    def kept(share):
+        monkeypatch.setattr("adae._numerics.protection._supported_share", lambda *_: share)
+        after = corrected(fit(adata, protect="condition", regime="cells"))
+        return np.polyfit(log_ratio(dense(adata.X)), log_ratio(after), 1)[0]
+
+    # Shrinkage leaves a part of any effect, so the share counts from there.
+    none, part, whole = map(kept, (0, 0.4, 1))
+    assert none < 0.6 and whole > 0.8
+    assert (part - none) / (whole - none) == pytest.approx(0.4, abs=0.2)
 
 
 @pytest.mark.parametrize("convert", [sparse.csr_matrix, dense])
@@ -137,8 +143,8 @@ def test_memory_does_not_grow_with_levels_times_genes(monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    # All genes at once take ten such tables.
-    assert peak < 2 * (4 * 500 * adata.n_vars)
+    # The bands and the rest of the call take two such tables, and all genes at once take over eight.
+    assert peak < 4 * (4 * 500 * adata.n_vars)
     np.testing.assert_allclose(adata.layers["adae_corrected"].sum(axis=1), adata.X.sum(axis=1), rtol=1e-4)
 
 
