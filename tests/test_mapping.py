@@ -80,6 +80,14 @@ def test_shallow_cells_another_species_and_one_sorted_type(pancreas):
         )
 
 
+def test_a_sorted_type_is_not_spread_over_the_other_types():
+    adata = adae.datasets.pancreas()
+    reference, query = (adata[adata.obs["batch"] == strain].copy() for strain in ("mouse1", "mouse2"))
+    embed(reference)
+    for label in ("beta", "delta", "ductal", "endothelial"):
+        assert transferred(query[query.obs["label"] == label], reference)["is_right"].mean() > 0.85
+
+
 def test_hopeless_queries_are_refused_or_doubted(pancreas):
     reference, query, *_ = pancreas
     rng = np.random.default_rng(0)
@@ -183,6 +191,14 @@ def test_one_sample_is_embedded_sensibly_and_never_stored(site):
     assert np.mean([accuracy(new[[row]]) for row in range(20)]) >= 0.8
     alone = adae.tl.transform(new[:2], reference, copy=True)
     assert adae.Model.from_anndata(alone).design.variables[0].levels == ("b0", "b1", "b2")
+
+
+def test_one_sample_is_novel_for_its_biology_and_not_for_its_batch_effect(site, caplog):
+    reference, new, _ = site
+    assert adae.tl.transform(new[:2], reference, copy=True).obs["adae_novelty"].max() < 0.3
+    assert "badly" not in caplog.text
+    failed = holding(new[:1], new.X[:1] + np.random.default_rng(0).normal(0, 4, new.n_vars))
+    assert adae.tl.transform(failed, reference, copy=True).obs["adae_novelty"].min() > 0.8
 
 
 def test_a_site_is_calibrated_once_on_controls(site):

@@ -150,13 +150,14 @@ class Reference:
         profiles, shift = profiles / np.sqrt(lengths)[:, None], np.zeros_like(self.mean)
         for _ in range(4):
             matched = centroids[nearest(profiles - shift, centroids)]
-            misfit = squared_lengths(profiles - shift - matched) - sampling / lengths
-            shift = np.average(
-                profiles - matched, axis=0, weights=sizes * (misfit <= np.quantile(misfit, SHIFT_QUANTILE))
-            )
-            support = SHIFT_SUPPORT * np.average(
-                squared_lengths(matched - sizes @ matched / sizes.sum()), weights=sizes
-            )
+            # Populations feel the shift to different degrees, so what lies along it is no misfit.
+            gaps = profiles - matched
+            misfit = squared_lengths(gaps) - np.square(gaps @ shift) / (shift @ shift + 1e-12)
+            misfit -= sampling / lengths
+            fits = misfit <= np.quantile(misfit, SHIFT_QUANTILE)
+            shift = np.average(gaps, axis=0, weights=sizes * fits)
+            apart = matched - sizes @ matched / sizes.sum()
+            support = SHIFT_SUPPORT * np.average(squared_lengths(apart), weights=sizes)
             shift *= support / (support + shift @ shift + 1e-12)
         return misfit
 

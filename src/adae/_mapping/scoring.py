@@ -12,8 +12,9 @@ from adae._data.rows import Block
 from adae._data.sampling import sample_rows
 from adae._mapping.novelty import ROWS_PER_GROUP, SAMPLE_ROWS, Groups, as_novelty
 from adae._mapping.query import Query
-from adae._model.model import Model, embed_block, judged_genes, reads_levels
-from adae._numerics.linear import CPU
+from adae._model.model import Model, embed_block, judged_genes, projection, reads_levels
+from adae._numerics.linear import CPU, squared_lengths
+from adae._stages.location_scale import LocationScale
 
 #: From a block's values, its embedding, its joint levels and its confounders to its novelty.
 Scorer = Callable[..., np.ndarray]
@@ -25,25 +26,15 @@ def embed_and_score(
     """The novelty is NaN for a model of format 1, which holds no centroids to judge by."""
     model, survey = query.model, query.source.survey
     codes, scorer = query.codes() if reads_levels(model) else [], partial(_score_rows, model)
-    if (
-        model.reference is not None
-        and model.settings.recipe == "cells"
-        and survey.rows.n_rows >= ROWS_PER_GROUP
-    ):
+    are_cells = model.settings.recipe == "cells" and survey.rows.n_rows >= ROWS_PER_GROUP
+    if (reference := model.reference) is not None and are_cells:
         rows = sample_rows(survey.levels, SAMPLE_ROWS, rng)
         values, n_levels = query.source.take(rows), int(survey.levels.max()) + 1
         embedding = embed_block(model, CPU, values, *(column[rows] for column in codes))
-        groups, *misfits = model.reference.misfit_of_cells(
-            values, embedding, survey.levels[rows], n_levels, rng
-        )
-        scorer = partial(
-            _score_cells, groups, *(as_novelty(misfit, model.reference.usual_of_groups) for misfit in misfits)
-        )
+        groups, *misfits = reference.misfit_of_cells(values, embedding, survey.levels[rows], n_levels, rng)
+        scorer = partial(_score_cells, groups, *(as_novelty(m, reference.usual_of_groups) for m in misfits))
     device = CPU if survey.rows.is_distributed else device
-    embedding, novelty = query.source.map(
-        partial(_embed_and_score, model, device, scorer), survey.levels, *codes
-    )
-    return embedding, novelty
+    return query.source.map(partial(_embed_and_score, model, device, scorer), survey.levels, *codes)
 
 
 def _embed_and_score(
@@ -70,6 +61,15 @@ def _score_rows(
 ) -> np.ndarray:
     if (reference := model.reference) is None:
         return np.full(len(embedding), np.nan, np.float32)
-    return as_novelty(
-        reference.misfit_of_rows(judged_genes(model, values, codes), embedding), reference.usual_of_rows
-    )
+    usual = np.tile(reference.usual_of_rows, (len(embedding), 1))
+    if isinstance(first := projection(model), LocationScale):
+        # A row whose level is unknown still has its batch effect, so as much misfit again is usual.
+        variables = model.design.variables
+        effects = np.split(first.location, np.cumsum([variable.width for variable in variables]))
+        for variable, column, effect in zip(variables, codes, effects, strict=False):
+            if variable.levels is not None and (is_unknown := column < 0).any():
+                sizes = [squared_lengths(e).sum() for e in (effect * reference.weight, effect @ first.matrix)]
+                usual[is_unknown] += (
+                    np.array(sizes) * (len(effect) + 1) / max(len(effect) ** 2 - len(effect), 1)
+                )
+    return as_novelty(reference.misfit_of_rows(judged_genes(model, values, codes), embedding), usual)

@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from adae._data.groups import group_means
-from adae._numerics.linear import nearest, squared_lengths
+from adae._numerics.linear import nearest, squared_lengths, unit_rows
 
 N_ROUNDS = 10
 MIN_GAIN, GAIN_PRIOR = 0.2, 0.05
 # Between placements that fit alike, the smaller shift wins.
 SHIFT_COST = 0.3
-#: A level whose centroids span less than this share of their variance holds about one population.
-VARIED = 0.25
-SHIFT_ON_AXES = 4.0
+#: A level whose centroids span this share of their variance holds enough populations to fix its shift.
+VARIED = 0.6
+SHIFT_ON_AXES = 0.4
 
 
 class Placement(NamedTuple):
@@ -30,6 +30,18 @@ class Placement(NamedTuple):
 def reach(points: np.ndarray, centroids: np.ndarray) -> float:
     """The typical squared distance to the nearest centroid."""
     return max(float(np.median(squared_lengths(points - centroids[nearest(points, centroids)]))), 1e-6)
+
+
+def purity(points: np.ndarray, levels: np.ndarray, centroids: np.ndarray) -> np.ndarray:
+    """For each level, near 1 if it is one known population as it stands, and 0 if it spans many.
+
+    A large batch effect also sends all rows one way, but not towards a centroid.
+    """
+    directions = unit_rows(centroids)
+    matched = centroids[nearest(points, directions)]
+    spanned = group_means(squared_lengths(matched - group_means(matched, levels)[levels]), levels)
+    aim = (unit_rows(group_means(points, levels)) @ directions.T).max(axis=1).clip(0)
+    return aim**4 * (1 - spanned / (VARIED * centroids.var(axis=0).sum() + 1e-12)).clip(0)
 
 
 def place(
@@ -48,8 +60,10 @@ def place(
     that helped to form the centroids has a gain of 1.
     """
     means, lengths, found = group_means(points, levels), squared_lengths(centroids), []
-    least = MIN_GAIN if is_unseen else 1
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(centroids.T, bias=True)).astype(np.float32))
+    # Where a level holds one population, a shift towards another would fit as well as its own.
+    doubt = purity(points, levels, centroids)[:, None] * variances * (is_unseen and allowed is None)
+    least = MIN_GAIN if is_unseen else 1
     narrow = np.sqrt(
         group_means(squared_lengths(points - means[levels]), levels) / (lengths.mean() + typical)
     ).clip(least, 1)
@@ -70,12 +84,6 @@ def place(
             whole = group_means(offsets, levels, weights)
             misfit = squared_lengths(offsets - whole[levels]) / typical
             weights = (1 + misfit) ** -2
-            # Where a level holds one population, a shift towards another would fit as well as its own.
-            doubt = (
-                (1 - spanned / (VARIED * variances.sum() + 1e-12)).clip(0)[:, None] ** 2
-                * variances
-                * (is_unseen and allowed is None)
-            )
             effect = SHIFT_ON_AXES * np.median(np.square(along := whole @ axes), axis=1, keepdims=True)
             shifts = whole - (along * doubt / (doubt + effect + 1e-12)) @ axes.T
         cost = group_means(np.log1p(misfit), levels) + SHIFT_COST * np.log1p(squared_lengths(whole) / typical)

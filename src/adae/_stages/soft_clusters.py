@@ -12,12 +12,13 @@ from torch import Tensor
 from adae._data.groups import group_means
 from adae._numerics.effects import Covariates, Regression, widen
 from adae._numerics.linear import matmul, tensor
+from adae._numerics.placement import purity
 from adae._runtime import in_parallel
 from adae._stages.base import Slots, Stage, Unseen
 
 PRIOR_ROWS = 3.0
 # An unseen level took no part in forming the clusters, so its large shifts are trusted less.
-UNSEEN_TOLERANCE = 0.6
+UNSEEN_TOLERANCE = 0.8
 
 
 def membership(embedding: Tensor, centres: Tensor, softness: float) -> Tensor:
@@ -88,15 +89,20 @@ class SoftClusters(Stage):
 
     def extended(self, values: Tensor, unseen: Unseen) -> Self:
         wide = replace(self, shifts=widen(self.shifts, unseen.is_new))
+        points, design = wide(values, unseen.slots).numpy(), unseen.new_design
         found = self.fit(
-            wide(values, unseen.slots).numpy(),
-            unseen.new_design,
+            points,
+            design,
             self.centres,
             softness=self.softness,
             tolerance=UNSEEN_TOLERANCE,
             share=unseen.share,
             means=self.means,
         )
+        # The cells of a sorted level are no fair sample of the clusters that they share with relatives.
+        pure = (
+            design.T @ purity(points, unseen.levels, self.means)[unseen.levels] / design.sum(axis=0).clip(1)
+        )
         shifts = wide.shifts.copy()
-        shifts[unseen.is_new] = found.shifts
+        shifts[unseen.is_new] = found.shifts * (1 - pure[:, None, None]) ** 2
         return replace(self, shifts=shifts)

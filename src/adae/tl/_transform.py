@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias, get_args
 
 import numpy as np
@@ -19,8 +20,8 @@ from adae._mapping.annotation import Annotation
 from adae._mapping.query import Query
 from adae._mapping.scoring import embed_and_score
 from adae._model import files
-from adae._model.model import Model, projection, reads_levels, share_a_space
-from adae._numerics.linear import MIN_CLUSTER_ROWS
+from adae._model.model import Model, embed_block, projection, reads_levels, share_a_space
+from adae._numerics.linear import CPU, MIN_CLUSTER_ROWS
 from adae._options import Composition
 from adae._runtime import Device, choose_device, own_state
 from adae.tl._slots import novelty_key, write_result
@@ -92,18 +93,15 @@ def transform(
     with own_state():
         opened = Query.open(query, model, layer, generator)
         require_writable(query, key, model.obsm if layer is None else None, copy=copy)
-        labels = (
-            None
-            if known is None
-            else read_column(without_level(query.obs, [known], model.unlabelled), known, True)
-        )
+        labels = None
+        if known is not None:
+            labels = read_column(without_level(query.obs, [known], model.unlabelled), known, True)
         opened = opened.aligned(composition, labels, generator, MIN_CLUSTER_ROWS)
         embedding, novelty = embed_and_score(opened, device, generator)
         if getattr(projection(model), "axis_variances", None) is not None and opened.has_unseen_levels():
             # The effect of one or two samples would be those samples, so it is used but never stored.
-            embedding = embed_and_score(opened.aligned(composition, labels, generator, 1), device, generator)[
-                0
-            ]
+            lone = opened.aligned(composition, labels, generator, 1)
+            embedding = lone.source.map(partial(embed_block, lone.model, CPU), *lone.codes())
         survey, fingerprints = opened.source.survey, model.fingerprints
         was_seen = (
             fingerprints is not None
