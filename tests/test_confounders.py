@@ -121,7 +121,7 @@ def test_a_thousand_donors_nested_in_studies():
     adata.obs["study"] = study.astype(str)
     embedding = embed(adata, ["batch", "study"])[:3000]
     assert same_share(embedding, adata.obs["label"][:3000]).mean() > 0.95
-    assert same_share(embedding, study[:3000]).mean() < 0.45  # 0.25 at random, 1 uncorrected
+    assert same_share(embedding, study[:3000]).mean() < 0.42  # 0.25 at random, 1 uncorrected
 
 
 def test_random_batches_leave_neighbourhoods_as_good():

@@ -33,9 +33,8 @@ def test_labels_sharpen_the_rows_that_lack_them_and_batches_still_mix(case):
     asked = is_close & is_hidden
     assert same_share(guided, truth)[asked].mean() > same_share(plain, truth)[asked].mean() + 0.05
     assert same_share(guided, adata.obs["batch"]).mean() < 0.42
-    assert "label" in adata.uns["adae"]["history"]["joint"] and list(adata.uns["adae"]["supervised_by"]) == [
-        "given"
-    ]
+    assert "label" in adata.uns["adae"]["history"]["metric"]
+    assert list(adata.uns["adae"]["supervised_by"]) == ["given"]
     np.testing.assert_allclose(
         mapped(annotated(adata.X, batch=adata.obs["batch"].to_numpy()), adata), guided, atol=1e-4
     )

@@ -27,8 +27,8 @@ def test_the_main_job_mixes_batches_and_keeps_cell_types(capsys):
     assert embedding.shape == (adata.n_obs, 24)
     assert same_share(embedding, adata.obs["label"]).mean() > 0.9
     assert same_share(embedding, adata.obs["batch"]).mean() < 0.55
-    history = adata.uns["adae"]["history"]["joint"]
-    assert set(history) == {"reconstruction", "metric", "adversary"}
+    assert set(adata.uns["adae"]["history"]["joint"]) == {"reconstruction", "adversary"}
+    history = adata.uns["adae"]["history"]["metric"]
     assert history["metric"][-10:].mean() < history["metric"][:10].mean()
     shown = capsys.readouterr().err
     assert "100%" in shown

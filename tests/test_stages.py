@@ -6,10 +6,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from scipy.sparse import csgraph
 from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestRegressor
 from sklearn.metrics import adjusted_rand_score
 from sklearn.model_selection import cross_val_score
+from sklearn.neighbors import kneighbors_graph
 from support import annotated, cells, cohort, embed, mapped, predictability, quick, same_share
 
 import adae
@@ -116,6 +118,39 @@ def test_whitening_shortens_what_differs_between_matched_cells():
     assert lengths[0] < 0.5 * lengths[1:].min()
 
 
+def test_whitening_spares_what_parts_two_populations_that_were_paired_by_mistake():
+    rng, groups = np.random.default_rng(0), np.repeat([0, 1], 300)
+    points = rng.normal(0, 2, (6, 10))[np.arange(600) % 6] + rng.normal(0, 0.3, (600, 10))
+    points[300::6, 0] += 3
+    points = points.astype(np.float32)
+    pairs = matching.find_pairs(points, groups, np.zeros((600, 0)))
+    assert np.isin(pairs.between[0], np.arange(300, 600, 6)).any()
+    lengths = matching.whitening(points, pairs, 4).diagonal()
+    assert lengths[0] > 0.6 * np.median(lengths)
+
+
+def test_the_adversary_mixes_species_that_shifts_leave_apart_and_more_so_with_strength(without):
+    adata = adae.datasets.pancreas()
+    plain = without(adata, cell_recipe, contest=cell_recipe.PARAMETERS.contest._replace(categorical=0))
+    embeddings = plain, embed(adata), embed(adata, strength=3)
+    idle, usual, strong = (same_share(e, adata.obs["species"]).mean() for e in embeddings)
+    assert idle - 0.01 > usual > strong + 0.02
+    assert same_share(embeddings[2], adata.obs["label"]).mean() > 0.92
+
+
+def test_a_clean_trajectory_is_not_drawn_too_thin_for_diffusion_pseudotime():
+    rng = np.random.default_rng(0)
+    time = rng.uniform(-1.7, 1.7, 1500)
+    programs = rng.normal(0, 1.5, (2, 2000)) * (rng.random((2, 2000)) < 0.2)
+    rates = np.exp(rng.normal(0, 1.2, 2000) + np.c_[time, np.cos(1.5 * time) / 2] @ programs)
+    counts = rng.poisson(2000 * rates / rates.sum(axis=1, keepdims=True)).astype(np.float32)
+    adata = annotated(counts, batch=rng.choice(["a", "b"], 1500))
+    graph = kneighbors_graph(embed(adata), 15)
+    laplacian = csgraph.laplacian((graph + graph.T).toarray(), normed=True)
+    # scanpy's pseudotime drops a diffusion component whose eigenvalue is within 0.0006 of 1.
+    assert np.linalg.eigvalsh(laplacian)[1] > 0.001
+
+
 def test_soft_clusters_remove_an_effect_that_differs_between_types():
     adata = cells(1500, effect=0.8)
     quick(adata)
@@ -127,11 +162,11 @@ def test_damping_shortens_the_directions_in_which_levels_differ_and_no_other():
     levels, points = np.arange(3000) % 2, np.random.default_rng(0).normal(size=(3000, 4)).astype(np.float32)
     points[:, 0] += 0.6 * levels
     lengths = damping(points, Regression(indicator(levels)), 1).matrix.diagonal()
-    assert lengths[0] < 0.6 and lengths[1:].min() > 0.95
+    assert lengths[0] < 0.6 * lengths.max() and lengths[1:].min() > 0.95 * lengths.max()
     adata = adae.datasets.pancreas()
     quick(adata)
     (stage,) = [s for s in adae.Model.from_anndata(adata).stages if isinstance(s, LinearMap)]
-    assert np.linalg.eigvalsh(stage.matrix).min() < 0.8
+    assert np.linalg.cond(stage.matrix) > 1.25
 
 
 def test_the_metric_loss_draws_a_type_together_and_the_sphere_hides_depth(without):
@@ -245,8 +280,10 @@ def test_dropout_acts_in_training_only(options, monkeypatch):
 
 
 @pytest.mark.parametrize("make", [cells, cohort])
-def test_cluster_genes_gives_the_clusters_of_the_fit(make):
+@pytest.mark.parametrize("confounder", ["batch", "age"])
+def test_cluster_genes_gives_the_clusters_of_the_fit(make, confounder):
     adata = make()
-    quick(adata, n_clusters=20)
-    adae.pp.cluster_genes(adata, 20, confounder="batch")
+    adata.obs["age"] = np.random.default_rng(0).normal(50, 10, adata.n_obs)
+    quick(adata, confounder, n_clusters=20)
+    adae.pp.cluster_genes(adata, 20, confounder=confounder)
     assert adjusted_rand_score(adata.var["gene_cluster"], adata.uns["adae"]["stages"]["0"]["clusters"]) == 1

@@ -10,7 +10,7 @@ import torch
 from scipy import sparse
 
 from adae._data.groups import group_means, indicator, members
-from adae._numerics.linear import kmeans, matrix_power, unit_rows
+from adae._numerics.linear import kmeans, matrix_power, squared_lengths, unit_rows
 from adae._runtime import in_parallel
 
 MIN_NEIGHBOURS, MAX_NEIGHBOURS, ROWS_PER_NEIGHBOUR = 6, 12, 16
@@ -107,9 +107,12 @@ def whitening(features: np.ndarray, pairs: Pairs, strength: float) -> np.ndarray
     """A map that shortens the directions in which matched neighbourhoods differ, relative to the noise."""
     means, weights = _neighbourhoods(features, pairs.within), pairs.between_weights.astype(np.float32)
     step = len(weights) // 20_000 + 1
-    gaps = (means[pairs.between[0, ::step]] - means[pairs.between[1, ::step]]) * np.sqrt(
-        weights[::step, None]
-    )
+    gaps = means[pairs.between[0, ::step]] - means[pairs.between[1, ::step]]
+    if len(gaps):
+        # The longest gaps are mostly between different populations, so none counts as more than the median.
+        lengths = squared_lengths(gaps) + 1e-12
+        gaps *= np.sqrt(np.minimum(np.median(lengths) / lengths, 1))[:, None]
+    gaps *= np.sqrt(weights[::step, None])
     noise = np.square(features - means).mean() * weights[::step].sum() + 1e-12
     return matrix_power(np.eye(features.shape[1]) + strength * gaps.T @ gaps / noise, -0.5)
 

@@ -1,4 +1,4 @@
-"""Single cells: the axes of centroids, a matched shift, the network, and soft-cluster correction."""
+"""Single cells: the axes of centroids, a matched shift, metric learning, soft clusters, the adversary."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from scipy.linalg import block_diag
 from torch import Tensor
 
 from adae._data.columns import Column
-from adae._data.groups import group_means, indicator
+from adae._data.groups import group_means
 from adae._data.sampling import rows_for_each_level
 from adae._numerics import matching
 from adae._numerics.deviations import Deviations
@@ -34,17 +34,13 @@ from adae._train.task import MINIBATCH, Task
 MIN_DIMENSIONS, MAX_DIMENSIONS = 24, 128
 #: With more cells than this, the axes that are left out hold more and more structure, and less noise.
 NOISY_CELLS = 15_000
-#: The network's losses have their stated weights at this many cells, and weigh more or less within limits.
-#: They smooth, which helps where cells are few and blurs the rare types among many.
-USUAL_CELLS, MAX_METRIC, ADVERSARY_RANGE = 3000, 4.0, (0.3, 2.0)
+#: The metric loss smooths, which helps where cells are few and blurs the rare types among many. It has its
+#: stated weight at this many cells. Under the least weight it changes nothing, and is not computed.
+USUAL_CELLS, MIN_METRIC, MAX_METRIC = 3000, 0.05, 4.0
 #: Plain components for the classifier of a guided fit. They are kept small, so as not to sway the shifts.
 N_EXTRA_FEATURES, EXTRA_SCALE = 64, 0.01
 FIRST_ROUND_CELLS = 50_000
-N_CENTROIDS, N_BROAD_TYPES = 64, 16
-#: A metric loss that weighs less than this changes nothing, and is not computed.
-MIN_METRIC = 0.05
-#: Rows have about unit length by the end, where the first sphere meets them at the root of their width.
-FINAL_SOFTNESS = 0.02
+N_CENTROIDS, N_HIDDEN = 64, 64
 
 
 @dataclass(frozen=True)
@@ -63,10 +59,11 @@ class Parameters:
     #: The axes' variances are evened out by the first power in an atlas, and by the second in noisy data.
     evening: tuple[float, float] = (0.2, 0.08)
     matched_shift: bool = True
-    whitening: float = 2.0
+    whitening: float = 4.0
     training_rows: int = 5000
-    contest: Contest = Contest(learning_rate=1e-2, categorical=0.25, continuous=0.5, blur=0.7, n_rounds=1)
     metric: float = 1.0
+    #: Steps without labels, and with them.
+    metric_steps: tuple[int, int] = (50, 100)
     input_noise: float = 0.9
     #: The cold term keeps close populations apart, and the warm one keeps each compact.
     temperatures: dict[float, float] = field(default_factory=lambda: {0.12: 0.15, 0.8: 1.5})
@@ -78,6 +75,7 @@ class Parameters:
     cells_per_subtype: int = 400
     max_subtypes: int = 256
     damping: float = 1.0
+    contest: Contest = Contest(learning_rate=1e-2, categorical=0.2, continuous=0.5, blur=0.3, n_rounds=1)
 
 
 PARAMETERS = Parameters()
@@ -100,36 +98,33 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     training = sample.subsample(parameters.training_rows)
 
     groups = matching.matching_groups(training.values, training.levels(CONTINUOUS_BINS), sample.rng)
-    location = _matched_locations(sample, training, groups, n_own, parameters)
-    points, groups = (
-        (training.values - training.matrix @ location)[:, :n_own],
-        groups * bool(settings.strength),
-    )
+    location = _matched_locations(sample, training, groups, parameters)
+    points = (training.values - training.matrix @ location)[:, :n_own]
+    groups *= bool(settings.strength)
     guidance = Guidance.of(points, training.label, training.levels())
     pairs = matching.find_pairs(points, groups, np.c_[training.strata, guidance.trusted])
     whitening = matching.whitening(points, pairs, parameters.whitening * settings.share_removed)
-    whitening = block_diag(
-        whitening / (points @ whitening).std(), np.eye(rotation.shape[1] - n_own, dtype=np.float32)
-    )
+    untouched = np.eye(rotation.shape[1] - n_own, dtype=np.float32)
+    whitening = block_diag(whitening / (points @ whitening).std(), untouched)
     sample, training = (replace(part, values=part.values @ whitening) for part in (sample, training))
     shift = [_level_shift(sample, training, location @ whitening)] if sample.confounders else []
     advance(0.4)
 
     shifted, points = (apply(shift, tensor(part.values), part.slots) for part in (sample, training))
-    encoder, history = _network(
-        replace(training, values=points[:, :n_own].numpy()), pairs, groups, guidance, n_cells, parameters
-    )
-    stages = [encoder, Sphere()]
-    if sample.confounders:
-        stages += _soft_correction(
-            sample, apply(stages, shifted[:, :n_own], sample.slots), n_cells, parameters
-        )
+    own = replace(training, values=points[:, :n_own].numpy())
+    weight = parameters.metric * features.smoothing * min(USUAL_CELLS / n_cells, MAX_METRIC)
+    stages, history = _metric_learning(own, pairs, groups, guidance, weight, parameters)
+    embedding = apply(stages, shifted[:, :n_own], sample.slots)
+    correction = _soft_correction(sample, embedding.numpy(), n_cells, parameters)
+    embedding = apply(correction, embedding, sample.slots)
+    encoder, contest = _adversarial_autoencoder(sample, embedding.numpy(), parameters)
+    stages += [*correction, encoder, Sphere()]
     if guidance.usable.max() >= 0:
-        embedding = apply(stages, points[:, :n_own], training.slots).numpy()
-        stages = [guidance.guide(stages, embedding, points[:, n_own:].numpy())]
+        embedding = apply(stages, points[:, :n_own], training.slots)
+        stages = [guidance.guide(stages, embedding.numpy(), points[:, n_own:].numpy())]
     elif whitening.shape[1] > n_own:
         whitening, shift = whitening[:, :n_own], [stage.first(n_own) for stage in shift]
-    return Fitted([features.projection(rotation @ whitening), *shift, *stages], history, settings)
+    return Fitted([features.projection(rotation @ whitening), *shift, *stages], history | contest, settings)
 
 
 def _axes(sample: Sample, parameters: Parameters) -> tuple[Features, np.ndarray, int]:
@@ -157,25 +152,21 @@ def _axes(sample: Sample, parameters: Parameters) -> tuple[Features, np.ndarray,
 
 
 def _matched_locations(
-    sample: Sample, training: Sample, groups: np.ndarray, n_own: int, parameters: Parameters
+    sample: Sample, training: Sample, groups: np.ndarray, parameters: Parameters
 ) -> np.ndarray:
     """Each level's shift, free of its composition."""
     location = sample.regression.effects(sample.values, sample.values.mean(axis=0))
     if groups.any() and parameters.matched_shift:
         points = training.values - training.matrix @ location
-        location += training.regression.effects(
-            matching.matched_shifts(points, groups, training.strata, sample.rng)
-        )
+        shifts = matching.matched_shifts(points, groups, training.strata, sample.rng)
+        location += training.regression.effects(shifts)
     return sample.settings.share_removed * location
 
 
 def _level_shift(sample: Sample, training: Sample, location: np.ndarray) -> LevelShift:
     points, column = training.values - training.matrix @ location, training.classes
-    classes, names = (
-        (np.zeros(len(points), int), ("",))
-        if column is None
-        else (column.values + 1, ("", *(column.levels or ())))
-    )
+    classes = np.zeros(len(points), int) if column is None else column.values + 1
+    names = ["", *((column and column.levels) or ())]
     codes = cluster_within(points, classes, max(len(points) / N_CENTROIDS, 20), sample.rng)
     centroids = group_means(points, codes)
     typical = reach(points, centroids)
@@ -184,67 +175,50 @@ def _level_shift(sample: Sample, training: Sample, location: np.ndarray) -> Leve
         placed = place(sample.values, sample.levels(), centroids, typical, is_unseen=False)
         regression = Regression(sample.matrix, sample.covariates, placed.weights)
         location = sample.settings.share_removed * regression.effects(placed.offsets)
-    return LevelShift(
-        location, centroids, typical, tuple(names[round(code)] for code in group_means(classes, codes))
-    )
+    named = tuple(names[round(code)] for code in group_means(classes, codes))
+    return LevelShift(location, centroids, typical, named)
 
 
-def _network(
+def _metric_learning(
     training: Sample,
     pairs: matching.Pairs,
     groups: np.ndarray,
     guidance: Guidance,
-    n_cells: int,
+    weight: float,
     parameters: Parameters,
-) -> tuple[Stage, History]:
-    settings, rng, points = training.settings, training.rng, training.values
-    task = Task(points, settings, 64, "silu", rng, training.device)
-    noise, own_group = (
-        task.noise(parameters.input_noise * matching.noise_shape(points, pairs)),
-        task.on_device(groups),
-    )
-    drawn = draws.neighbour_pairs(
-        pairs, points, settings.n_steps, min(MINIBATCH, len(points)), settings.share_removed, rng
-    )
+) -> tuple[list[Stage], History]:
+    """Onto the sphere, through a network that draws neighbours, and cells of one label, together."""
+    rng, points = training.rng, training.values
+    n_steps = min(parameters.metric_steps[bool(guidance.trusted.max() >= 0)], training.settings.n_steps)
+    settings = replace(training.settings, n_latent=points.shape[1], n_steps=n_steps, variational=False)
+    task = Task(points, settings, N_HIDDEN, "silu", rng, training.device)
+    noise = task.noise(parameters.input_noise * matching.noise_shape(points, pairs))
+    own_group = task.on_device(groups)
 
     def metric(codes: Tensor, rows: Tensor) -> Tensor:
         anchors, positives = codes.chunk(2)
         return neighbour_loss(anchors, positives, own_group[rows[len(anchors) :]], parameters.temperatures)
 
-    weight = parameters.metric * min(USUAL_CELLS / n_cells, MAX_METRIC)
-    pulls = (
-        {"metric": Pull(weight, drawn.reshape(settings.n_steps, -1), noise, metric)}
-        if weight >= MIN_METRIC
-        else {}
+    pulls = guidance.pulls(replace(training, settings=settings), noise)
+    if weight >= MIN_METRIC:
+        drawn = draws.neighbour_pairs(pairs, points, n_steps, min(MINIBATCH, len(points)), rng)
+        pulls["metric"] = Pull(weight, drawn.reshape(n_steps, -1), noise, metric)
+    if not pulls:
+        return [Sphere()], {}
+    protected = training.covariates and training.covariates.values
+    encoder, history = train_jointly(
+        task, parameters.contest, phase="metric", after=Sphere(), pulls=pulls, protected=protected
     )
-    pulls |= guidance.pulls(training, noise)
-    # The adversary earns nothing for what a cell's broad type tells of its batch: that is composition.
-    context = indicator(kmeans(unit_rows(points), min(N_BROAD_TYPES, len(points) // 20 + 1), rng)).toarray()
-    confounders = training.confounders
-    if training.levels().max() >= matching.MAX_GROUPS:
-        confounders = [Column("group", groups, ()), *(c for c in confounders if not c.is_categorical)]
-    slots, is_knot = training.slots, training.design.is_continuous
-    return train_jointly(
-        task,
-        parameters.contest._replace(
-            categorical=parameters.contest.categorical * np.clip(USUAL_CELLS / n_cells, *ADVERSARY_RANGE)
-        ),
-        confounders,
-        slots,
-        is_knot,
-        after=Sphere(),
-        pulls=pulls,
-        protected=training.covariates and training.covariates.values,
-        context=context,
-    )
+    return [encoder, Sphere()], history
 
 
-def _soft_correction(sample: Sample, embedding: Tensor, n_cells: int, parameters: Parameters) -> list[Stage]:
-    points, settings, rng, stages = embedding.numpy(), sample.settings, sample.rng, list[Stage]()
+def _soft_correction(sample: Sample, points: np.ndarray, n_cells: int, parameters: Parameters) -> list[Stage]:
+    settings, rng, stages = sample.settings, sample.rng, list[Stage]()
     rows_per_cluster = max(len(points) / parameters.soft_clusters, parameters.cells_per_centroid)
     centres = group_means(points, cluster_within(points, np.zeros(len(points), int), rows_per_cluster, rng))
     n_subtypes = min(n_cells // parameters.cells_per_subtype, parameters.max_subtypes)
-    for _ in range(parameters.soft_passes):
+    has_subtypes = n_subtypes > len(centres)
+    for _ in range(parameters.soft_passes if sample.confounders else 0):
         stage = SoftClusters.fit(
             points,
             sample.matrix,
@@ -253,14 +227,32 @@ def _soft_correction(sample: Sample, embedding: Tensor, n_cells: int, parameters
             tolerance=parameters.tolerance,
             share=settings.share_removed,
             protected=sample.covariates,
-            detail=kmeans(unit_rows(points), n_subtypes, rng, spherical=True)
-            if n_subtypes > len(centres)
-            else None,
+            detail=kmeans(unit_rows(points), n_subtypes, rng, spherical=True) if has_subtypes else None,
         )
         points, centres = stage(tensor(points), sample.slots).numpy(), stage.means
         stages.append(stage)
-    return [
-        *stages,
-        damping(points, sample.regression, parameters.damping * settings.strength),
-        Sphere(FINAL_SOFTNESS),
-    ]
+    return [*stages, damping(points, sample.regression, parameters.damping * settings.strength)]
+
+
+def _adversarial_autoencoder(
+    sample: Sample, points: np.ndarray, parameters: Parameters
+) -> tuple[Stage, History]:
+    """It comes last: before the shifts, an adversary spends itself on what they remove anyway."""
+
+    def merged(column: Column) -> Column:
+        if len(column.levels or ()) <= matching.MAX_GROUPS:
+            return column
+        groups = matching.matching_groups(sample.values, column.values, sample.rng)
+        return Column(column.name, np.where(column.known, groups, -1), ())
+
+    n_clusters = min(parameters.soft_clusters, len(points) // parameters.cells_per_centroid + 1)
+    return train_jointly(
+        Task(points, sample.settings, N_HIDDEN, "silu", sample.rng, sample.device),
+        parameters.contest,
+        [merged(column) for column in sample.confounders],
+        sample.knots,
+        after=Sphere(),
+        protected=sample.covariates and sample.covariates.values,
+        # What a cell's cluster tells of its batch is composition, which must stay.
+        clusters=kmeans(unit_rows(points), n_clusters, sample.rng),
+    )

@@ -21,8 +21,8 @@ DEFAULTS = {
     "metcc": Settings("metcc", n_latent=16, n_steps=300, dropout=0.3, loss="triplet"),
     "metcc_paper": Settings("metcc_paper", n_latent=16, n_steps=100, dropout=0.5, loss="triplet"),
 }
-#: In an atlas the metric loss is left out, and the adversary alone needs half the steps.
-CELL_STEPS, ATLAS_CELLS = 100, 60_000
+#: A stronger adversary takes longer to settle, so its steps rise with `strength`, up to this many times.
+CELL_STEPS, MAX_STEP_FACTOR = 100, 4
 
 MIN_CELLS, MIN_EMBEDDED_CELLS, MANY_CELLS, MAX_COHORT = 100, 2000, 3000, 20_000
 FEW_FEATURES, MANY_GENES = 200, 1000
@@ -36,9 +36,8 @@ def choose_settings(options: Options, n_rows: int, values: Block, levels: np.nda
     elif options.preset:
         settings = DEFAULTS["paper" if n_rows >= 1000 else "small paper"]
     elif (options.regime or choose_regime(n_rows, values, levels)) == "cells":
-        settings = Settings(
-            "cells", n_dimensions(n_rows), CELL_STEPS if n_rows <= ATLAS_CELLS else CELL_STEPS // 2
-        )
+        n_steps = round(CELL_STEPS * np.clip(options.strength, 1, MAX_STEP_FACTOR))
+        settings = Settings("cells", n_dimensions(n_rows), n_steps)
     else:
         settings = DEFAULTS["cohort"]
     return settings.overruled_by(options)

@@ -41,8 +41,6 @@ PARAMETERS = Parameters()
 
 def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     settings, rng = sample.settings, sample.rng
-    # Without batches to compare, the rows that lie far out are a smaller subtype, and must count in full.
-    parameters = replace(parameters, robust=parameters.robust and not sample.design.is_continuous.all())
     sample, adjuster, scaled = adjusted(sample, parameters)
     stage = Features(scaled, settings.n_clusters, settings.n_latent, rng).components()
     points = (scaled.values if adjuster is None else sample.values) @ stage.matrix
@@ -61,18 +59,24 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
         sample, task.noise(0.5 * np.eye(points.shape[1]))
     )
     # Rows far out are severe cases or failures, which the adversary must not pull in.
-    weights = typicality(points, np.zeros(len(points), int), 2) ** 2 if parameters.robust else None
+    weights = (
+        typicality(points, np.zeros(len(points), int), 2) ** 2 if _is_robust(sample, parameters) else None
+    )
     encoder, history = train_jointly(
         task,
         parameters.contest,
         sample.confounders,
-        sample.slots,
-        sample.design.is_continuous,
+        sample.knots,
         pulls=pulls,
         protected=sample.covariates and sample.covariates.values,
         row_weights=weights,
     )
     return Fitted([stage, encoder], history, settings)
+
+
+def _is_robust(sample: Sample, parameters: Parameters) -> bool:
+    """Without batches to compare, the rows that lie far out are a smaller subtype, and must count in full."""
+    return parameters.robust and not sample.design.is_continuous.all()
 
 
 def adjusted(
@@ -86,13 +90,10 @@ def adjusted(
     # A continuous confounder could itself be the cause of separate classes.
     if parameters.find_classes and sample.covariates is None and not sample.design.is_continuous.any():
         classes = distinct_classes(scaled, sample.regression, levels, sample.rng)
-        sample = (
-            sample
-            if classes is None
-            else replace(sample, covariates=Covariates.whole(indicator(classes).toarray()))
-        )
+        if classes is not None:
+            sample = replace(sample, covariates=Covariates.whole(indicator(classes).toarray()))
     residuals = sample.regression.unexplained(sample.regression.residuals(scaled.values))
-    weights = typicality(residuals * scaled.weight, levels) if parameters.robust else None
+    weights = typicality(residuals * scaled.weight, levels) if _is_robust(sample, parameters) else None
     mean = scaled.mean + np.average(scaled.values, axis=0, weights=weights)
     found = level_moments(values - mean, sample.matrix, sample.covariates, weights=weights)
     total = gene_means(np.square(scaled.values - sample.matrix @ (share * found.location)))
@@ -111,10 +112,8 @@ def adjusted(
         is_large = indicator(column.values).sum(axis=0) >= MIN_CLUSTER_ROWS
         names = tuple(name for name, large in zip(column.levels or (), is_large, strict=False) if large)
         stage = replace(stage, centroids=group_means(values, column.values)[is_large], classes=names)
+    scaled = Deviations.standardised(values, parameters.variance_floor)
     # A gene that differs between the known levels will mislead in an unseen one.
-    scaled, between = (
-        Deviations.standardised(values, parameters.variance_floor),
-        np.square(sample.matrix @ (stage.location * ~sample.design.is_continuous[:, None])).mean(axis=0),
-    )
+    between = np.square(sample.matrix @ (stage.location * ~sample.design.is_continuous[:, None])).mean(axis=0)
     scaled.weight /= np.sqrt(1 + parameters.between * between * scaled.weight**2)
     return replace(sample, values=values), stage, scaled

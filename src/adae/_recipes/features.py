@@ -13,6 +13,7 @@ from adae._stages.projection import Projection
 N_LOADINGS = 48
 #: Plain principal axes are found on at most this many rows; the centroids use them all.
 AXIS_ROWS = 20_000
+SMOOTHED_AXES = (6, 10)
 
 
 def cluster_genes(scaled: Deviations, n_clusters: int | None, rng: np.random.Generator) -> np.ndarray:
@@ -29,18 +30,10 @@ class Features:
     def __init__(
         self, scaled: Deviations, n_clusters: int | None, n_axes: int, rng: np.random.Generator
     ) -> None:
-        self.clusters, self._genes, self._n_axes, self._rng = (
-            cluster_genes(scaled, n_clusters, rng),
-            scaled,
-            n_axes,
-            rng,
-        )
+        self._genes, self._n_axes, self._rng = scaled, n_axes, rng
+        self.clusters = cluster_genes(scaled, n_clusters, rng)
         self._share = (np.bincount(self.clusters) ** -0.5).astype(np.float32)[self.clusters]
-        self.scaled = (
-            scaled
-            if len(self._share) == self.clusters.max() + 1
-            else scaled.summed(self.clusters, self._share)
-        )
+        self.scaled = scaled if (self._share == 1).all() else scaled.summed(self.clusters, self._share)
         self.axes = principal_axes(_some_rows(self.scaled, rng), n_axes, rng)
 
     def projection(self, rotation: np.ndarray) -> Projection:
@@ -53,11 +46,8 @@ class Features:
         return self.projection(directions / np.sqrt(variances.mean()))
 
     def plain_axes(self, n_axes: int) -> np.ndarray:
-        return (
-            principal_axes(_some_rows(self.scaled, self._rng), n_axes, self._rng, self.axes.directions, 2)
-            .first(n_axes)
-            .directions
-        )
+        rows = _some_rows(self.scaled, self._rng)
+        return principal_axes(rows, n_axes, self._rng, self.axes.directions, 2).first(n_axes).directions
 
     def turn_to_centroids(
         self, rotation: np.ndarray, n_rows: int, n_centroids: int, n_runs: int, full_size: int
@@ -72,23 +62,34 @@ class Features:
 
         def centroids(rng: np.random.Generator) -> np.ndarray:
             codes = kmeans(directions, n_centroids, rng, spherical=True)
-            return (
-                scaled.means(codes)
-                * np.sqrt(np.minimum(np.bincount(codes) / full_size, 1), dtype=np.float32)[:, None]
-            )
+            weights = np.sqrt(np.minimum(np.bincount(codes) / full_size, 1), dtype=np.float32)
+            return scaled.means(codes) * weights[:, None]
 
         found = np.vstack(list(in_parallel(centroids, self._rng.spawn(n_runs))))
         self.axes = principal_axes(found, self._n_axes, self._rng, self.axes.directions, n_rounds=2)
 
+    @property
+    def _noise(self) -> float:
+        """The variance of the first axis that is left out."""
+        return self.axes.variances[self._n_axes :].max(initial=0)
+
+    @property
+    def smoothing(self) -> float:
+        """How far the rows may be smoothed, from 0 to 1, by the effective number of axes above the noise.
+
+        Where a few axes hold nearly all, neighbours are right as they are, and smoothing would leave a
+        trajectory too thin for diffusion pseudotime.
+        """
+        spreads = np.sqrt(self.axes.variances[: self._n_axes] - self._noise)
+        return float(np.interp(spreads.sum() ** 2 / (spreads @ spreads + 1e-12), SMOOTHED_AXES, [0, 1]))
+
     def denoised(self, evening: float, shrinkage: float) -> np.ndarray:
         """The axes, each shrunk by the share of its variance that is noise, and evened out by a power.
 
-        The first axis that is left out gives the noise. Where little stands above it, little is shrunk:
-        a lone gradient, freed of all noise, would fall into islands.
+        Where little stands above the noise, little is shrunk: a faint gradient would fall into islands.
         """
         directions, variances = self.axes.first(self._n_axes)
-        noise = self.axes.variances[len(variances) :].max(initial=0)
-        noise *= shrinkage * max(1 - noise / variances.mean(), 0) ** 0.5
+        noise = self._noise * shrinkage * self.smoothing * max(1 - self._noise / variances.mean(), 0) ** 0.5
         return directions * (1 - noise / variances) * (variances / variances[0]) ** -evening
 
 

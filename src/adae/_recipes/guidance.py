@@ -31,7 +31,7 @@ MIN_ODDS = 0.2
 #: A label overlaps those of other batches if they are this much nearer than any other in its own.
 OVERLAP = 0.25
 METRIC_WEIGHT, MARGIN = 3.0, 0.5
-INVERSE_PENALTY, SHARPNESS, PULL, EXTRA_WEIGHT = 0.04, 2.0, 2.0, 0.7
+INVERSE_PENALTY, SHARPNESS, PULL, EXTRA_WEIGHT = 0.015, 2.0, 2.0, 0.7
 
 
 class Guidance(NamedTuple):

@@ -19,6 +19,7 @@ from adae._data.sampling import sample_rows
 from adae._numerics.effects import Covariates, Regression
 from adae._options import Settings
 from adae._stages.base import Slots, Stage
+from adae._train.joint import Knots
 from adae._train.loop import History
 
 CONTINUOUS_BINS = 3
@@ -75,6 +76,13 @@ class Sample:
     @cached_property
     def slots(self) -> Slots:
         return Slots.of(self.design, [column.values for column in self.confounders], len(self))
+
+    @property
+    def knots(self) -> Knots | None:
+        if all(column.is_categorical for column in self.confounders):
+            return None
+        is_knot = torch.from_numpy(self.design.is_continuous)[self.slots.columns]
+        return Knots(Slots(self.slots.columns, self.slots.weights * is_knot), self.design.width)
 
     @cached_property
     def regression(self) -> Regression:

@@ -24,13 +24,14 @@ class LinearMap(Stage):
 
 
 def damping(embedding: np.ndarray, regression: Regression, strength: float) -> LinearMap:
-    """Shortens the directions in which the levels still differ."""
-    embedding = embedding - embedding.mean(axis=0)
-    between = regression.design @ regression.effects(embedding)
+    """Shortens the directions in which the levels still differ, and leaves the features at unit size."""
+    centred = embedding - embedding.mean(axis=0)
+    between = regression.design @ regression.effects(centred)
     amounts, directions = np.linalg.eigh((between.T @ between).astype(np.float64))
-    explained = amounts.clip(0) / (np.square(embedding @ directions.astype(np.float32)).sum(axis=0) + 1e-9)
+    explained = amounts.clip(0) / (np.square(centred @ directions.astype(np.float32)).sum(axis=0) + 1e-9)
     factors = 1 + strength * np.minimum(DAMPING * explained, MAX_DAMPING)
-    return LinearMap(matrix_power((directions * factors) @ directions.T, -0.5))
+    matrix = matrix_power((directions * factors) @ directions.T, -0.5)
+    return LinearMap(matrix / np.sqrt(np.square(embedding @ matrix).mean()))
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,6 @@ import numpy as np
 from adae._numerics.linear import unit_rows
 from adae._numerics.matching import Pairs
 
-BETWEEN_SHARE = 0.3
 RARITY_POWER = 0.5
 N_CANDIDATES = 8
 
@@ -20,24 +19,18 @@ def epochs(rows: np.ndarray, n_steps: int, size: int, rng: np.random.Generator) 
 
 
 def neighbour_pairs(
-    pairs: Pairs, features: np.ndarray, n_steps: int, size: int, share: float, rng: np.random.Generator
+    pairs: Pairs, features: np.ndarray, n_steps: int, size: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Steps by 2 by `size`: anchors and their positives.
+    """Steps by 2 by `size`: anchors and their neighbours in the same group.
 
     Rows in thin regions are drawn more often; otherwise the largest populations would take up the sphere.
     """
     directions = unit_rows(features)
     similarity = directions @ directions[rng.permutation(len(features))[:500]].T
     rarity = np.exp((similarity.clip(max=0.95) - 1) / 0.15).mean(axis=1, dtype=np.float64) ** -RARITY_POWER
-
-    def draw(candidates: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
-        return candidates[:, rng.choice(len(weights), (n_steps, count), p=weights / weights.sum())]
-
-    n_between = int(size * BETWEEN_SHARE * share) if pairs.between.size else 0
-    drawn = [draw(pairs.within, pairs.within_weights * rarity[pairs.within[0]], size - n_between)]
-    if n_between:
-        drawn.append(draw(pairs.between, pairs.between_weights * rarity[pairs.between[0]], n_between))
-    return np.concatenate(drawn, axis=2).swapaxes(0, 1)
+    weights = pairs.within_weights * rarity[pairs.within[0]]
+    drawn = rng.choice(len(weights), (n_steps, size), p=weights / weights.sum())
+    return pairs.within[:, drawn].swapaxes(0, 1)
 
 
 def triplets(

@@ -11,8 +11,10 @@ from scipy.linalg import orth
 from torch import Tensor
 
 from adae._data.columns import Column
-from adae._stages.base import Slots, Stage
+from adae._data.groups import group_means, indicator
+from adae._stages.base import Slots
 from adae._stages.encoder import Encoder
+from adae._stages.sphere import Sphere
 from adae._train import draws
 from adae._train.adversary import Adversary
 from adae._train.loop import History, Optimizer, Phase, StepResult, train
@@ -21,6 +23,7 @@ from adae._train.task import MINIBATCH, Posterior, Task
 
 ADVERSARY_HIDDEN = 64
 PROTECTED_WEIGHT = 10.0
+MIN_SPREAD = 0.01
 
 
 class Contest(NamedTuple):
@@ -46,52 +49,65 @@ class Pull(NamedTuple):
     loss: Callable[[Tensor, Tensor], Tensor]
 
 
+class Knots(NamedTuple):
+    """The rows' `slots`, weighted only at the knots of continuous confounders, in a design of this `width`.
+
+    They are all that the encoder sees of the confounders: an unseen batch could have no weights of its own.
+    """
+
+    slots: Slots
+    width: int
+
+
 def train_jointly(
     task: Task,
     contest: Contest,
-    confounders: Sequence[Column],
-    slots: Slots,
-    is_knot: np.ndarray,
+    confounders: Sequence[Column] = (),
+    knots: Knots | None = None,
     *,
-    after: Stage | None = None,
+    phase: str = "joint",
+    after: Sphere | None = None,
     pulls: dict[str, Pull] | None = None,
     protected: np.ndarray | None = None,
-    context: np.ndarray | None = None,
+    clusters: np.ndarray | None = None,
     row_weights: np.ndarray | None = None,
 ) -> tuple[Encoder, History]:
     """The features have unit spread. The losses see the codes as the stage `after` the encoder leaves them.
 
     The decoder is the features' own axes, so reconstruction asks each code to stay at its features.
-    The adversary earns nothing for what the `context` and the `protected` covariates tell it.
+    The adversary earns nothing for what the rows' `clusters` and `protected` covariates tell it. It sees
+    a row's cluster and its offset from there, in units of the spread within clusters.
     """
     settings, inputs, pulls = task.settings, task.inputs, pulls or {}
     n_rows, n_latent = len(inputs), min(settings.n_latent, inputs.shape[1])
-    # The encoder sees continuous confounders only: an unseen batch could have no weights of its own.
-    side = np.zeros((len(is_knot), task.n_hidden)) if is_knot.any() and slots.columns.shape[1] else None
-    slots = Slots(
-        *map(task.on_device, (slots.columns.numpy(), slots.weights.numpy() * is_knot[slots.columns]))
-    )
+    side = knots and np.zeros((knots.width, task.n_hidden))
+    slots = knots and Slots(*(part.to(task.device) for part in knots.slots))
     encoder = task.network(inputs.shape[1], n_latent, 0.05, side=side, is_residual=True)
     posterior = Posterior(task, n_latent) if settings.variational else None
 
     def finish(codes: Tensor) -> Tensor:
-        return codes if after is None else after(codes, slots) * n_latent**0.5
+        return codes if after is None else after(codes) * n_latent**0.5
 
     uniform = draws.epochs(np.arange(n_rows), settings.n_steps, MINIBATCH, task.rng)
     parts = [uniform, *(pull.rows for pull in pulls.values())]
-    batches, sizes, targets = (
-        task.on_device(np.hstack(parts)),
-        [p.shape[1] for p in parts],
-        finish(inputs[:, :n_latent]),
-    )
-    error_weights = task.on_device(_error_weights(task.features[:, :n_latent], protected))
+    batches, sizes = task.on_device(np.hstack(parts)), [part.shape[1] for part in parts]
+    targets = finish(inputs[:, :n_latent])
+    origins, context, spread = torch.zeros_like(targets), np.zeros((n_rows, 0)), 1.0
+    if clusters is not None:
+        origins = task.on_device(group_means(targets.cpu().numpy(), clusters)[clusters])
+        context, spread = indicator(clusters).toarray(), max(float((targets - origins).std()), MIN_SPREAD)
+    error_weights = task.on_device(_error_weights(task.features[:, :n_latent], protected) / spread)
     adversary = rival = None
     if settings.strength and (confounders := [column for column in confounders if column.varies]):
-        layers = [n_latent, ADVERSARY_HIDDEN, ADVERSARY_HIDDEN]
+        layers = [n_latent + context.shape[1], ADVERSARY_HIDDEN, ADVERSARY_HIDDEN]
         weights = contest.categorical, contest.continuous
-        known = [np.ones((n_rows, 1)), *(part for part in (context, protected) if part is not None)]
-        adversary = Adversary(task, confounders, layers, weights, np.hstack(known), row_weights)
+        known = np.hstack([np.ones((n_rows, 1)), context, *([] if protected is None else [protected])])
+        adversary = Adversary(task, confounders, layers, weights, known, row_weights)
     blur, latest = task.noise(contest.blur * np.eye(n_latent)), list[Tensor]()
+    cues = task.on_device(context * n_latent**0.5)
+
+    def view(codes: Tensor, rows: Tensor) -> Tensor:
+        return torch.cat([(codes - origins[rows]) / spread + blur.like(codes), cues[rows]], dim=1)
 
     def loss(step: int) -> StepResult:
         rows, *pulled = batches[step].split(sizes)
@@ -99,7 +115,7 @@ def train_jointly(
         noisy = [
             values + pull.noise.like(values) for values, pull in zip(others, pulls.values(), strict=True)
         ]
-        raw = encoder(torch.cat([clean, *noisy]), slots.take(batches[step]), task.dropout)
+        raw = encoder(torch.cat([clean, *noisy]), slots and slots.take(batches[step]), task.dropout)
         (codes, *others), terms = finish(raw).split(sizes), {}
         decoded = codes
         if posterior is not None:
@@ -111,20 +127,20 @@ def train_jointly(
             total = total + pull.weight * terms[name]
         if adversary is not None:
             latest[:] = codes.detach(), rows
-            terms["adversary"] = adversary.advantage(codes + blur.like(codes), rows)
+            terms["adversary"] = adversary.advantage(view(codes, rows), rows)
             total = total + terms["adversary"]
         return total, terms
 
     def detect(_: int) -> StepResult:
         assert adversary is not None
-        return adversary.error(latest[0] + blur.like(latest[0]), latest[1]), {}
+        return adversary.error(view(*latest), latest[1]), {}
 
     if adversary is not None:
         optimizer = Optimizer(adversary.network.parameters(), contest.learning_rate, 0.99)
         rival = Phase("adversary", contest.n_rounds, detect, optimizer)
     parameters = encoder.parameters() + (posterior.network.parameters() if posterior else [])
     optimizer = Optimizer(parameters, contest.learning_rate, 0.99)
-    history = train([Phase("joint", settings.n_steps, loss, optimizer, anneal=True, rival=rival)])
+    history = train([Phase(phase, settings.n_steps, loss, optimizer, anneal=True, rival=rival)])
     return Encoder(encoder.stored()), history
 
 
@@ -133,7 +149,5 @@ def _error_weights(targets: np.ndarray, protected: np.ndarray | None) -> np.ndar
     if protected is None:
         return np.eye(targets.shape[1])
     directions = orth(np.linalg.lstsq(protected - protected.mean(axis=0), targets, rcond=1e-4)[0].T, 1e-3)
-    return (
-        np.eye(targets.shape[1])
-        + PROTECTED_WEIGHT * directions @ directions.T / max(directions.shape[1], 1) ** 0.5
-    )
+    weight = PROTECTED_WEIGHT / max(directions.shape[1], 1) ** 0.5
+    return np.eye(targets.shape[1]) + weight * directions @ directions.T
