@@ -39,25 +39,34 @@ def along_the_change(attributions: np.ndarray) -> np.ndarray:
 
 
 def expected_gradients(
-    model: Model, values: np.ndarray, baselines: np.ndarray, confounders: Sequence[np.ndarray]
+    model: Model,
+    values: np.ndarray,
+    baselines: np.ndarray,
+    confounders: Sequence[np.ndarray],
+    *,
+    one_axis: bool = False,
 ) -> Iterator[np.ndarray]:
     """For each latent dimension, rows by genes: attributions that sum to the change from the baselines.
 
     `values` are log-scale rows of the used genes, and `baselines` holds another for each. A row's
-    `confounders` stay fixed along its path.
+    `confounders` stay fixed along its path. With `one_axis`, the only dimension is the mean change.
     """
     captum, project = import_extra("captum.attr", "explain"), projection(model)
     slots = Slots.of(model.design, confounders, len(values))
     n_steps = min(MIN_STEPS * affordable_pairs(model) // len(values), MAX_STEPS)
 
     def encode(features: Tensor, *slots: Tensor) -> Tensor:
-        return apply(model.stages[1:], features, Slots(*slots))
+        embedding = apply(model.stages[1:], features, Slots(*slots))
+        return embedding if axis is None else embedding @ axis
 
     # Features are linear in the adjusted genes: integrate among the few features, then apply the chain rule.
     change = (project.deviations(values, slots) - project.deviations(baselines, slots)).numpy()
     ends, starts = project(values, slots), project(baselines, slots)
     integrator = captum.IntegratedGradients(encode, multiply_by_inputs=False)
+    axis = None
     with torch.no_grad():
+        if one_axis:
+            axis = (encode(ends, *slots) - encode(starts, *slots)).mean(dim=0)[:, None]
         n_dimensions = encode(ends, *slots).shape[1]
     for dimension in range(n_dimensions):
         gradients = integrator.attribute(ends, starts, dimension, tuple(slots), n_steps=n_steps)

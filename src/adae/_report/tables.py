@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cache
 from importlib.metadata import version
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from adae import tl
 from adae._common import Seed, as_list
 from adae._data.columns import Column
 from adae._expression.stored import read_attributions
@@ -21,6 +21,7 @@ from adae._metrics.sampling import largest
 from adae._metrics.scib import BATCH, BIO
 from adae._model.model import Model
 from adae.pl._colours import level_order
+from adae.tl._attribute import distance_by_gene
 
 MAX_LEVELS, MAX_LABELS, MAX_POPULATIONS, N_GENES = 60, 40, 20, 10
 PACKAGES = ("adae", "anndata", "scanpy", "torch", "numpy", "scipy", "pandas", "scikit-learn", "umap-learn")
@@ -91,14 +92,12 @@ def genes(adata: AnnData, label: Column | None, key: str | None, rng: Seed) -> T
     rows, note = [], ""
     if label is not None:
         kinds, note = _largest_levels(adata, label, MAX_POPULATIONS, "labels")
+        opened = cache(lambda: distance_by_gene(adata, key, rng))
         for name in kinds.categories:
-            chosen = kinds == name
             try:
-                parts = tl.attribute_difference(adata, chosen, label.known & ~chosen, key=key, rng=rng)
+                rows.append([name, leading(opened()(kinds == name, label.known & (kinds != name)))])
             except (ValueError, ModuleNotFoundError) as refusal:
                 rows.append([name, f"Not listed. {refusal}"])
-            else:  # a gene's part of the squared distance between the two sets
-                rows.append([name, leading(parts.to_numpy() @ parts.to_numpy().sum(axis=0))])
     with suppress(ValueError):  # `tl.attribute` need not have run
         attributions, moved = read_attributions(adata, key)
         rows.append(["All rows", leading(attributions.sum(axis=1))])

@@ -24,6 +24,8 @@ MIN_ROWS, ROWS_PER_LEVEL = 5, 15
 #: On fewer rows a UMAP makes clusters out of noise.
 MIN_UMAP_ROWS = 1000
 N_NEIGHBOURS, MAX_NAMED_LEVELS = 15, 60
+#: UMAP's own default for large data; that for small data takes 2.5 times as long.
+UMAP_EPOCHS = 200
 PANEL_INCHES = 3.9
 
 
@@ -144,7 +146,7 @@ def _umap(points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     holder = AnnData(obsm={"points": points}, obsp={"connectivities": graph}, shape=(len(points), 0))
     slots = {"connectivities_key": "connectivities", "distances_key": "distances"}
     holder.uns["neighbors"] = slots | {"params": {"method": "umap", "use_rep": "points"}}
-    sc.tl.umap(holder, random_state=int(rng.integers(2**31)))
+    sc.tl.umap(holder, maxiter=UMAP_EPOCHS, random_state=int(rng.integers(2**31)))
     return holder.obsm["X_umap"]
 
 

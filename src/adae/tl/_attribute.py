@@ -115,6 +115,22 @@ def attribute_difference(
     return pd.DataFrame(signed, index=adata.var_names)
 
 
+def distance_by_gene(
+    adata: AnnData, key: str | None, rng: Seed
+) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """A function from two masks of rows to each gene's part of the squared distance between their means."""
+    generator = np.random.default_rng(rng)
+    with own_state():
+        query = open_fitted(adata, gene_model(adata, key), None, generator)
+
+    @own_state()
+    def parts(rows: np.ndarray, baseline: np.ndarray) -> np.ndarray:
+        chosen, others = _row_numbers(adata, rows, "rows"), _row_numbers(adata, baseline, "baseline")
+        return _summarised(query, chosen, others, np.positive, generator, one_axis=True)[:, 0]
+
+    return parts
+
+
 def _moved(query: Query, correction: Correction) -> np.ndarray:
     """For each gene, the root mean square of the whole effect on the log scale, over a sample of the rows."""
     survey, is_shifted = query.source.survey, isinstance(correction.effects, Shifts)
@@ -138,6 +154,8 @@ def _summarised(
     candidates: np.ndarray,
     measure: Callable[[np.ndarray], np.ndarray],
     rng: np.random.Generator,
+    *,
+    one_axis: bool = False,
 ) -> np.ndarray:
     """All genes by latent dimensions: the mean `measure` of the attributions of a sample of `rows`."""
     model, source = query.model, query.source
@@ -158,7 +176,7 @@ def _summarised(
     needed, places = np.unique(pairs, return_inverse=True)
     values, baselines = np.split(dense(source.take(needed))[places], 2)
     confounders = [codes[rows] for codes in query.codes()[: len(columns)]]
-    by_dimension = expected_gradients(model, values, baselines, confounders)
+    by_dimension = expected_gradients(model, values, baselines, confounders, one_axis=one_axis)
     used = np.stack([measure(attributions).mean(axis=0) for attributions in by_dimension], axis=1)
     result = np.zeros((query.adata.n_vars, used.shape[1]), np.float32)
     places = source.read.places[model.genes.used]
