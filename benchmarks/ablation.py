@@ -59,6 +59,7 @@ CELL_CHANGES = {
     "No soft clusters": {"soft_passes": 0},
     "No damping": {"damping": 0},
     "500 gene clusters": {},
+    "strength=3": {},
 }
 COHORT_CHANGES = {
     "Default": {},
@@ -68,8 +69,8 @@ COHORT_CHANGES = {
     "No adversary": {"contest": cohort.PARAMETERS.contest._replace(categorical=0, continuous=0)},
     "No search for classes": {"find_classes": False},
 }
-#: Gene clusters are an option of `fit`, and no parameter of a recipe.
-METHODS = {"500 gene clusters": "adae_clusters"}
+#: These are options of `fit`, and no parameters of a recipe.
+METHODS = {"500 gene clusters": "adae_clusters", "strength=3": "adae_strong"}
 
 Scorer = Callable[[str], dict[str, float]]
 

@@ -305,10 +305,8 @@ def test_a_model_file_without_the_label_is_refused(cohort, run):
 def test_transform_writes_the_novelty(cohort, run, flags, key):
     fitted(cohort, key_added=key).write_h5ad("reference.h5ad")
     assert run(f"transform in.h5ad --reference reference.h5ad {flags} -o out.csv")[0] == 0
-    expected, name = (
-        adae.tl.transform(cohort, "reference.h5ad", key=key, copy=True),
-        f"{key or 'adae'}_novelty",
-    )
+    expected = adae.tl.transform(cohort, "reference.h5ad", key=key, copy=True)
+    name = f"{key or 'adae'}_novelty"
     assert_allclose(read_result("out.csv")[name], expected.obs[name], atol=1e-5)
 
 
@@ -363,12 +361,10 @@ def test_report(cohort, run, folder):
 
 
 @pytest.mark.usefixtures("quick_umap")
-def test_demo_draws_a_picture(cohort, run, folder, monkeypatch):
-    cohort.obs["label"] = cohort.obs["kind"]
-    monkeypatch.setattr(adae.datasets, "pancreas", lambda: cohort)
-    assert run("demo")[0] == 0
+def test_the_demo_passes_its_audit_and_draws_a_picture(run, folder, quick_umap):
+    status, printed, *_ = run("demo")
+    assert status == 0 and "'fine'" in printed
     assert (folder / "adae_demo.png").read_bytes().startswith(b"\x89PNG")
-    assert "X_adae" in cohort.obsm
 
 
 @pytest.mark.parametrize(

@@ -30,10 +30,8 @@ def pancreas():
     adata = adae.datasets.pancreas()
     adata = holding(adata, dense(adata.X))
     batch = adata.obs["batch"]
-    reference, query = (
-        adata[batch.isin(["human1", "human3", "human4"])].copy(),
-        adata[batch == "human2"].copy(),
-    )
+    reference = adata[batch.isin(["human1", "human3", "human4"])].copy()
+    query = adata[batch == "human2"].copy()
     embed(reference)
     return reference, query, transferred(query, reference)["is_right"].mean(), adata[batch == "mouse1"].copy()
 

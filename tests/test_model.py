@@ -125,10 +125,8 @@ def test_a_model_survives_lazy_reading_a_zarr_path_and_concat(tmp_path):
     adata = cells(300)
     embedding = quick(adata, label="label")
     adata.write_zarr(tmp_path / "a.zarr")
-    lazy, joined = (
-        ad.experimental.read_lazy(tmp_path / "a.zarr"),
-        ad.concat([adata[:9], adata[9:]], uns_merge="same"),
-    )
+    lazy = ad.experimental.read_lazy(tmp_path / "a.zarr")
+    joined = ad.concat([adata[:9], adata[9:]], uns_merge="same")
     assert adae.Model.from_anndata(lazy).genes.names == tuple(adata.var_names)
     for reference in (lazy, tmp_path / "a.zarr", joined):
         np.testing.assert_allclose(mapped(adata.copy(), reference), embedding, atol=1e-5)

@@ -186,10 +186,8 @@ def test_a_single_population_is_not_cut_into_islands():
         rng.poisson(depth * np.exp(rng.normal(-1.5, 1.2, 1000))).astype(np.float32),
         batch=rng.choice(["a", "b"], 1500),
     )
-    ours, plain = (
-        embed(adata),
-        PCA(30, random_state=0).fit_transform(np.log1p(adata.X / adata.X.sum(axis=1)[:, None] * 1e4)),
-    )
+    ours = embed(adata)
+    plain = PCA(30, random_state=0).fit_transform(np.log1p(adata.X / adata.X.sum(axis=1)[:, None] * 1e4))
     is_shallow = depth[:, 0] < np.median(depth)
     assert same_share(ours, is_shallow).mean() < same_share(plain, is_shallow).mean() + 0.05
 

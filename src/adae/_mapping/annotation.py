@@ -54,11 +54,9 @@ class Annotation:
             raise ValueError(f"No reference row has a value for {label!r}.")
         rows = np.flatnonzero(column.known)
         rows = rows[sample_rows(column.values[rows], VOTING_ROWS, rng)]
-        points, codes, line = (
-            Rows(adata.obsm[slot_names(key)[0]]).take(rows),
-            column.values[rows],
-            np.arange(2.0),
-        )
+        points = Rows(adata.obsm[slot_names(key)[0]]).take(rows)
+        codes = column.values[rows]
+        line = np.arange(2.0)
         whole = cls(label, column.levels, points, codes, N_VOTERS, line, line)
 
         names = [v.name for v in design.variables if v.levels is not None and v.name in adata.obs.columns]

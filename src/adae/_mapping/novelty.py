@@ -88,10 +88,8 @@ class Reference:
 
         alone, grouped, folds = [], [], levels if np.ptp(levels) and are_cells else np.arange(n_rows) % 4
         for fold in np.argsort(-np.bincount(folds), kind="stable")[:N_LEFT_OUT]:
-            rows, others = (
-                np.sort(rng.permutation(np.flatnonzero(folds == fold))[:CALIBRATION_ROWS]),
-                summary(folds != fold),
-            )
+            rows = np.sort(rng.permutation(np.flatnonzero(folds == fold))[:CALIBRATION_ROWS])
+            others = summary(folds != fold)
             alone.append(others.misfit_of_rows(own := values[rows], embedding[rows]))
             if are_cells and len(rows) >= ROWS_PER_GROUP:
                 groups, misfit, _ = others.misfit_of_cells(own, embedding[rows], rows * 0, 1, rng)

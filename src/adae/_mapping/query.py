@@ -97,10 +97,8 @@ class Query:
         )
         logger.info("Aligning %d unseen levels (%d rows) to the reference.", is_new.sum(), len(rows))
         survey = self.source.survey
-        levels, budget = (
-            renumber(survey.levels[rows]),
-            4 * rows_within_budget(self.source.take(survey.chosen[:64])),
-        )
+        levels = renumber(survey.levels[rows])
+        budget = 4 * rows_within_budget(self.source.take(survey.chosen[:64]))
         size, first = min(rows_for_each_level(levels, ALIGNMENT_ROWS), budget), None
         if known is not None:
             first = np.flatnonzero(known.known[rows])[: size // 2]

@@ -75,10 +75,8 @@ class Model:
                 f"There is no model in uns[{name!r}]. Run adae.tl.fit first, or give its key_added as "
                 f"{option('key')}."
             )
-        model, rng = (
-            cls.from_dict(adata.uns[name], source=f"uns[{name!r}]"),
-            np.random.default_rng(DEFAULT_SEED),
-        )
+        model = cls.from_dict(adata.uns[name], source=f"uns[{name!r}]")
+        rng = np.random.default_rng(DEFAULT_SEED)
         added = [
             Annotation.of(adata, label, model.design, model.unlabelled, key, rng).condensed(rng)
             for label in as_list(labels)

@@ -156,10 +156,8 @@ def cluster_within(
             centres = group_means(points[rows], found)[np.bincount(found) >= MIN_CLUSTER_ROWS]
             if len(centres) <= found.max() and len(rows) >= MIN_CLUSTER_ROWS:
                 # The rows of a cluster that is too small join the nearest large one.
-                is_small, large = (
-                    group_sizes(found) < MIN_CLUSTER_ROWS,
-                    np.cumsum(np.bincount(found) >= MIN_CLUSTER_ROWS) - 1,
-                )
+                is_small = group_sizes(found) < MIN_CLUSTER_ROWS
+                large = np.cumsum(np.bincount(found) >= MIN_CLUSTER_ROWS) - 1
                 found = (
                     np.where(is_small, nearest(points[rows], centres), large[found])
                     if len(centres)

@@ -33,10 +33,8 @@ def level_moments(
     variance: np.ndarray | None = None,
 ) -> Moments:
     """From centred values, which may hold NaN. Given a reference's `variance`, none is shrunk."""
-    is_missing, regression = (
-        np.isnan(deviations),
-        Regression(design, protected, weights, shrink_small=variance is None),
-    )
+    is_missing = np.isnan(deviations)
+    regression = Regression(design, protected, weights, shrink_small=variance is None)
     location = regression.effects(np.nan_to_num(deviations))
     for _ in range(N_REFILLS * is_missing.any()):
         location = regression.effects(np.where(is_missing, design @ location, deviations))

@@ -75,7 +75,7 @@ class Parameters:
     cells_per_subtype: int = 400
     max_subtypes: int = 256
     damping: float = 1.0
-    contest: Contest = Contest(learning_rate=1e-2, categorical=0.2, continuous=0.5, blur=0.3, n_rounds=1)
+    contest: Contest = Contest(learning_rate=1e-2, categorical=0.2, continuous=0.15, blur=0.3, n_rounds=1)
 
 
 PARAMETERS = Parameters()
@@ -245,10 +245,13 @@ def _adversarial_autoencoder(
         groups = matching.matching_groups(sample.values, column.values, sample.rng)
         return Column(column.name, np.where(column.known, groups, -1), ())
 
+    # What leaks after the first correction is subtle, and needs a sharper view and shorter steps.
+    contest, excess = parameters.contest, max(sample.settings.strength, 1)
+    contest = contest._replace(blur=contest.blur / excess, learning_rate=contest.learning_rate / excess**0.5)
     n_clusters = min(parameters.soft_clusters, len(points) // parameters.cells_per_centroid + 1)
     return train_jointly(
         Task(points, sample.settings, N_HIDDEN, "silu", sample.rng, sample.device),
-        parameters.contest,
+        contest,
         [merged(column) for column in sample.confounders],
         sample.knots,
         after=Sphere(),

@@ -21,8 +21,8 @@ DEFAULTS = {
     "metcc": Settings("metcc", n_latent=16, n_steps=300, dropout=0.3, loss="triplet"),
     "metcc_paper": Settings("metcc_paper", n_latent=16, n_steps=100, dropout=0.5, loss="triplet"),
 }
-#: A stronger adversary takes longer to settle, so its steps rise with `strength`, up to this many times.
-CELL_STEPS, MAX_STEP_FACTOR = 100, 4
+#: A stronger adversary takes longer to settle, so these are multiplied by a `strength` above 1.
+CELL_STEPS = 100
 
 MIN_CELLS, MIN_EMBEDDED_CELLS, MANY_CELLS, MAX_COHORT = 100, 2000, 3000, 20_000
 FEW_FEATURES, MANY_GENES = 200, 1000
@@ -36,7 +36,7 @@ def choose_settings(options: Options, n_rows: int, values: Block, levels: np.nda
     elif options.preset:
         settings = DEFAULTS["paper" if n_rows >= 1000 else "small paper"]
     elif (options.regime or choose_regime(n_rows, values, levels)) == "cells":
-        n_steps = round(CELL_STEPS * np.clip(options.strength, 1, MAX_STEP_FACTOR))
+        n_steps = round(CELL_STEPS * max(options.strength, 1))
         settings = Settings("cells", n_dimensions(n_rows), n_steps)
     else:
         settings = DEFAULTS["cohort"]
@@ -63,10 +63,8 @@ def choose_regime(n_rows: int, values: Block, levels: np.ndarray) -> Regime:
 
 def _looseness(rows: np.ndarray, levels: np.ndarray) -> float:
     """Cosine distance to 10 neighbours, over that in a normal cloud of like shape. 1: no clusters."""
-    scaled, rng = (
-        Deviations.standardised(rows).within(Regression(indicator(levels))),
-        np.random.default_rng(0),
-    )
+    scaled = Deviations.standardised(rows).within(Regression(indicator(levels)))
+    rng = np.random.default_rng(0)
     points = scaled @ principal_axes(scaled, 30, rng, n_rounds=2).first(30).directions
 
     def distance(points: np.ndarray) -> float:

@@ -120,10 +120,8 @@ def draw_sample(
     values, design = source.take(rows), Design.of(survey.confounders)
     # Without an adversary the confounders are only recorded.
     confounders = [] if method == "autoencoder" else [column.take(rows) for column in survey.confounders]
-    protected, label = (
-        [column.take(rows) for column in protected],
-        None if label is None else label.take(rows),
-    )
+    protected = [column.take(rows) for column in protected]
+    label = None if label is None else label.take(rows)
     classes = next((column for column in (*protected, label) if column and column.is_categorical), None)
     matrix = design.matrix([column.values for column in confounders], len(rows))
     protected, covariates = protected_covariates(values, protected, confounders, matrix, rng)
@@ -160,10 +158,8 @@ def fit_model(
     levels = source.survey.levels[rows]
     sample = sample.take(chosen := sample_rows(levels, REFERENCE_ROWS, rng))
     codes = [column.values for column in sample.confounders] if reads_levels(model) else []
-    values, embedding = (
-        judged_genes(model, sample.values, codes),
-        embed_block(model, CPU, sample.values, *codes),
-    )
+    values = judged_genes(model, sample.values, codes)
+    embedding = embed_block(model, CPU, sample.values, *codes)
     return replace(
         model, reference=Reference.of(values, embedding, levels[chosen], settings.recipe == "cells", rng)
     )

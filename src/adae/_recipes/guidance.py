@@ -47,11 +47,9 @@ class Guidance(NamedTuple):
         if label is None or not label.varies:
             return cls(nothing, nothing)
         rows, codes = np.flatnonzero(label.known), label.values[label.known]
-        sizes, means, own = (
-            np.bincount(codes),
-            group_means(points[rows], codes),
-            (np.arange(len(codes)), codes),
-        )
+        sizes = np.bincount(codes)
+        means = group_means(points[rows], codes)
+        own = (np.arange(len(codes)), codes)
         residuals = points[rows] - means[codes]
         spread = residuals.T @ residuals / len(rows)
         whitening = matrix_power(spread + 0.1 * spread.diagonal().mean() * np.eye(len(spread)), -0.5)

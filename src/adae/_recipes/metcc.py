@@ -42,10 +42,8 @@ def fit(sample: Sample) -> Fitted:
 
     task = Task(points, settings, parameters.n_hidden, "relu", rng, sample.device)
     encoder = task.network(points.shape[1], settings.n_latent, last_gain=0.1)
-    levels, noise = (
-        sample.levels(CONTINUOUS_BINS),
-        task.noise(parameters.input_noise * np.eye(points.shape[1])),
-    )
+    levels = sample.levels(CONTINUOUS_BINS)
+    noise = task.noise(parameters.input_noise * np.eye(points.shape[1]))
     drawn = draws.triplets(
         sample.label.values, levels, settings.n_steps, MINIBATCH, settings.share_removed, rng
     )

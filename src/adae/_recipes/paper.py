@@ -104,10 +104,8 @@ def _train(
     task: Task, sample: Sample, is_training: np.ndarray, parameters: Parameters
 ) -> tuple[Encoder, History]:
     settings, inputs = task.settings, task.inputs
-    encoder, decoder = (
-        task.network(inputs.shape[1], settings.n_latent),
-        task.network(settings.n_latent, inputs.shape[1]),
-    )
+    encoder = task.network(inputs.shape[1], settings.n_latent)
+    decoder = task.network(settings.n_latent, inputs.shape[1])
     posterior = Posterior(task, settings.n_latent) if settings.variational else None
     weights = (
         encoder.parameters() + decoder.parameters() + (posterior.network.parameters() if posterior else [])

@@ -54,23 +54,19 @@ class LocationScale(Projection):
 
     def extended(self, values: Block, unseen: Unseen) -> Self:
         location, spread = (widen(part, unseen.is_new) for part in (self.location, self.spread))
-        deviations, design, levels = (
-            dense(values) - self.mean - unseen.design @ location,
-            unseen.new_design,
-            unseen.levels,
-        )
+        deviations = dense(values) - self.mean - unseen.design @ location
+        design = unseen.new_design
+        levels = unseen.levels
         case_mix = np.full(len(levels), unseen.case_mix, np.float32)
         if (allowed := unseen.allowed(self.classes)) is not None and unseen.known is not None:
             # A level with labelled rows is judged on those alone, each against its own class.
             is_known = unseen.known.known
             deviations[is_known] -= allowed[is_known] @ self.centroids
             case_mix[is_known], rows = 0, is_known | (group_means(is_known, levels) == 0)[levels]
-            deviations, design, levels, case_mix = (
-                deviations[rows],
-                design[rows],
-                levels[rows],
-                case_mix[rows],
-            )
+            deviations = deviations[rows]
+            design = design[rows]
+            levels = levels[rows]
+            case_mix = case_mix[rows]
         weights = typicality(Regression(design).residuals(np.nan_to_num(deviations)) * self.weight, levels)
         found = level_moments(deviations, design, weights=weights, variance=self.variance)
         location[unseen.is_new], spread[unseen.is_new] = found.location, found.spread
@@ -94,10 +90,8 @@ class LocationScale(Projection):
         lengths = np.linalg.norm(self.matrix * per_weight[:, None], axis=0)
         axes, variances = self.matrix * per_weight[:, None] / lengths, self.axis_variances / lengths**2
         scaled, known = means * weight, self.location[:MAX_KNOWN_EFFECTS] * weight
-        other, ridge = (
-            known - known @ axes @ axes.T,
-            squared_lengths(scaled - scaled @ axes @ axes.T) / len(axes),
-        )
+        other = known - known @ axes @ axes.T
+        ridge = squared_lengths(scaled - scaled @ axes @ axes.T) / len(axes)
         amounts, turn = np.linalg.eigh(other @ other.T)
         scaled -= (
             scaled @ other.T @ turn / (amounts + LIKENESS_RIDGE * ridge[:, None] + 1e-3) @ turn.T @ known

@@ -23,10 +23,14 @@ FITTING, SCORING = Fitting(), Scoring()
 
 @app.command(sort_key=0)
 def demo(*, output: flag.OtherOutput = Path("adae_demo.png")) -> None:
-    """Correct the shipped pancreas data, and draw its UMAP before and after as PNG, PDF or SVG."""
+    """Correct four donors' pancreas cells, audit them, and draw UMAPs before and after as PNG, PDF or SVG."""
     with staged(output, formats=(".png", ".pdf", ".svg")) as scratch:
         adata = adae.datasets.pancreas()
-        adae.tl.fit(adata, confounder="batch")
+        adata = adata[adata.obs["species"] == "human"].copy()
+        # With the defaults these donors mix too, but the audit's probes still find them.
+        adae.tl.fit(adata, confounder="batch", strength=6, n_latent=16)
+        found = adae.tl.audit(adata, "batch", label="label").iloc[0]
+        print(f"The audit's verdict is {found['verdict']!r}. {found['reason']}")
         logger.info("Drawing the UMAPs, which takes longer than the fit.")
         figure = adae.pl.compare(adata, color=["batch", "label"], show=False)
         assert figure is not None

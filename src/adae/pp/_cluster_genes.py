@@ -55,20 +55,16 @@ def cluster_genes(
     """
     matrix, names = choose_matrix(adata, layer)
     confounders, generator = read_columns(adata.obs, confounder), np.random.default_rng(rng)
-    options, mask = (
-        Options(n_clusters=N_CLUSTERS if n_clusters is None else n_clusters, normalize=normalize),
-        choose_genes(adata, mask_var),
-    )
+    options = Options(n_clusters=N_CLUSTERS if n_clusters is None else n_clusters, normalize=normalize)
+    mask = choose_genes(adata, mask_var)
     with own_state():
         source, settings = open_training_rows(
             Rows(matrix), adata.obs_names, names, mask, confounders, options, generator
         )
         sample, _ = draw_sample(source, settings, "adae", [], None, generator, CPU)
         scaled = cells.scaled_genes(sample) if settings.recipe == "cells" else cohort.adjusted(sample)[2]
-        clusters, mean = (
-            features.cluster_genes(scaled, settings.n_clusters, generator),
-            gene_means(sample.values),
-        )
+        clusters = features.cluster_genes(scaled, settings.n_clusters, generator)
+        mean = gene_means(sample.values)
         averaging = indicator(clusters) / indicator(clusters).sum(axis=0)
         means = source.map(lambda values: dense(filled(values, mean) @ averaging))
     codes = np.full(adata.n_vars, -1)
