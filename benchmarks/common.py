@@ -23,6 +23,7 @@ VARIANTS = {
     "adae_paper": {"preset": "paper"},
     "adae_variational": {"variational": True},
     "adae_clusters": {"n_clusters": 500},
+    "adae_strong": {"strength": 3},
 }
 CELL_METHODS = [*VARIANTS, "pca", "harmony", "harmony_scaled", "combat", "scvi"]
 
