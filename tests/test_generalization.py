@@ -188,7 +188,7 @@ def test_of_very_many_domains_a_sample_keeps_a_few_and_the_held_out_one(fits, mo
         ({"methods": ["adae", "combatt"]}, "Nearest names: .'combat'"),
         ({"methods": []}, "methods is empty"),
         ({"domain": "batchh"}, "Nearest names: .'batch'"),
-        ({"domain": "label"}, "both the label and a confounder"),
+        ({"domain": "label"}, "both a confounder and the label"),
         ({"domain": "age", "methods": ["adae", "combat"]}, "'combat' needs classes, but 'age'"),
         ({"label": "age", "methods": ["adae", "metcc"]}, "'metcc' needs classes, but 'age'"),
         ({"label": "few"}, "too few rows"),

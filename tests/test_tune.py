@@ -95,7 +95,7 @@ def test_every_candidate_starts_from_the_options(cohort, monkeypatch):
         ({"method": "metcc"}, "label="),
         ({"label": "age"}, "needs classes"),
         ({"label": "same"}, "0 rows in which to measure the leakage"),
-        ({"n_latent": [8, 0]}, "n_latent must be"),
+        ({"n_latent": [8, 0]}, "n_latent= must be a whole number"),
         ({"strength": [1, 11]}, "strength must be"),
         ({"options": {"latent": 3}}, "Nearest names: .'n_latent'"),
         ({"dropout": []}, "0 candidates"),

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from difflib import get_close_matches
+from numbers import Integral
 from typing import TypeAlias
 
 import numpy as np
@@ -49,6 +50,12 @@ class MissingKeyError(KeyError, ValueError):
     """A name that the data lacks. Prints as a sentence, where `KeyError` adds quotes."""
 
     __str__ = ValueError.__str__
+
+
+def require_count(name: str, value: int, least: int, most: float = np.inf) -> None:
+    if not isinstance(value, Integral) or not least <= value <= most:
+        bounds = f"of at least {least}" if most == np.inf else f"from {least} to {most}"
+        raise ValueError(f"{option(name)} must be a whole number {bounds}, not {value!r}.")
 
 
 def require_key(key: str, available: Iterable[object], where: str) -> None:

@@ -4,10 +4,10 @@ It imports no torch, so that `adae --help` stays quick.
 """
 
 from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Literal, TypeAlias, get_args
 
-from adae._common import option
+from adae._common import option, require_count
 
 Method: TypeAlias = Literal["adae", "autoencoder", "metcc"]
 Preset: TypeAlias = Literal["paper"]
@@ -72,9 +72,8 @@ class Options:
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
         for name in ("n_latent", "n_clusters", "n_steps"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
-                raise ValueError(f"{name} must be a whole number from 1 up, not {value!r}.")
+            if (value := getattr(self, name)) is not None:
+                require_count(name, value, 1)
         if not (isinstance(self.strength, Real) and 0 <= self.strength <= MAX_STRENGTH):
             raise ValueError(f"strength must be from 0 to {MAX_STRENGTH}, not {self.strength!r}.")
         if self.dropout is not None and not (isinstance(self.dropout, Real) and 0 <= self.dropout < 1):

@@ -16,10 +16,9 @@ import numpy as np
 
 from adae._baselines.arrays import encode, nonzero
 from adae._baselines.batches import MIN_BATCH_ROWS
-from adae._common import DEFAULT_SEED, Seed, logger
+from adae._common import DEFAULT_SEED, Seed, logger, require_count
 from adae._data.columns import Column
 from adae._data.rows import gene_means
-from adae._metrics.sampling import require_count
 
 EXTRA_FACTORS = 10
 PRIOR_WEIGHT = 0.1

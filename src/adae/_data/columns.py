@@ -103,6 +103,25 @@ def require_variation(column: Column, role: str, min_levels: int = 2) -> None:
         logger.warning("%d of %d rows have no value for the %s %r.", n_missing, n_rows, role, column.name)
 
 
+def require_classes(
+    columns: Sequence[Column], user: str, remedy: str = "Bin it, for instance with pandas.qcut"
+) -> None:
+    """Refuse a continuous column, in the name of the `user` that cannot take it."""
+    for column in columns:
+        if not column.is_categorical:
+            raise ValueError(
+                f"{user} needs classes, but {column.name!r} is continuous. {remedy}, or pass "
+                f"{option('categorical', column.name)} if its numbers are codes."
+            )
+
+
+def require_one_role(confounders: Keys | None, keys: Keys | None, role: str) -> None:
+    """Refuse a confounder that is also among `keys`, the columns that are to stay."""
+    for key in as_list(keys):
+        if key in as_list(confounders):
+            raise ValueError(f"{key!r} cannot be both a confounder and {role}. Name each column once.")
+
+
 def _implies_categorical(key: str, series: pd.Series) -> bool:
     if pd.api.types.is_bool_dtype(series) or not pd.api.types.is_numeric_dtype(series):
         return True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from adae._data.rows import Block, stored_values
@@ -9,6 +11,7 @@ from adae._data.rows import Block, stored_values
 SAMPLE_BYTES = 2**27
 #: With many levels, a sample grows until each has this many rows.
 ROWS_PER_LEVEL = 100
+PROBED_ROWS = 64
 
 
 def sample_rows(
@@ -33,3 +36,8 @@ def rows_within_budget(block: Block) -> int:
     """How many rows like these fit a sample's memory."""
     bytes_per_row = min(8 * np.count_nonzero(stored_values(block)) / block.shape[0], 4 * block.shape[1])
     return max(int(SAMPLE_BYTES / max(bytes_per_row, 1)), 100)
+
+
+def probed_budget(take: Callable[[np.ndarray], Block], rows: np.ndarray | range) -> int:
+    """`rows_within_budget`, judged by reading only the first few of `rows`."""
+    return rows_within_budget(take(np.asarray(rows[:PROBED_ROWS])))

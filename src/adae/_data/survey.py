@@ -14,7 +14,7 @@ from adae._data.columns import Column
 from adae._data.design import joint_levels
 from adae._data.groups import members
 from adae._data.rows import Block, Rows, compact, stack, stored_values
-from adae._data.sampling import rows_within_budget, sample_rows
+from adae._data.sampling import probed_budget, sample_rows
 
 SAMPLE_ROWS = 3000
 #: Fewer rows tell too little of a batch's scale, or of the genes that it lacks.
@@ -48,7 +48,7 @@ class Survey:
     ) -> Survey:
         """Refuses infinite values, and reports NaN."""
         levels = joint_levels(confounders, rows.n_rows)
-        budget = rows_within_budget(rows.take(np.arange(min(64, rows.n_rows))))
+        budget = probed_budget(rows.take, range(rows.n_rows))
         chosen, is_chosen = sample_rows(levels, min(size, budget), rng), np.zeros(rows.n_rows, bool)
         is_chosen[chosen] = True
         # A matrix on disk gives up its sample in this same pass.

@@ -14,8 +14,8 @@ from adae._baselines.batches import Batches, centered
 from adae._baselines.combat import combat_adjusted
 from adae._baselines.hcp import fit_hcp
 from adae._common import Keys, as_list, require_key, slot_names
-from adae._data.columns import Column
-from adae._evaluation.trial import Trial, require_classes
+from adae._data.columns import Column, require_classes
+from adae._evaluation.trial import Trial
 from adae._options import Method, Options, Preset
 from adae._recipes.choice import DEFAULTS, MAX_COHORT
 from adae._recipes.features import uncorrected_components

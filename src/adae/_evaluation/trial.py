@@ -12,12 +12,19 @@ from anndata import AnnData
 from anndata.utils import make_index_unique
 
 from adae._common import Keys, Seed, as_list, logger
-from adae._data.columns import Column, read_column, read_columns, require_variation, without_level
+from adae._data.columns import (
+    Column,
+    read_column,
+    read_columns,
+    require_one_role,
+    require_variation,
+    without_level,
+)
 from adae._data.design import joint_levels
 from adae._data.groups import renumber
 from adae._data.inputs import MaskVar, choose_genes, choose_matrix
 from adae._data.rows import Rows, dense
-from adae._data.sampling import rows_within_budget, sample_rows
+from adae._data.sampling import probed_budget, sample_rows
 from adae._evaluation.prediction import draw_folds
 from adae._options import Composition
 from adae._recipes.fitting import log_values
@@ -74,8 +81,7 @@ class Trial:
                 require_variation(column, role)
             return columns
 
-        if both := [key for key in as_list(label) if key in as_list(confounder)]:
-            raise ValueError(f"{both} cannot be both the label and a confounder. Name each column once.")
+        require_one_role(confounder, label, "the label")
         named = [key for keys in (label, protect, categorical, continuous) for key in as_list(keys)]
         labelled = without_level(adata.obs, named, unlabelled)
         confounders = read(adata.obs, confounder, "confounder")
@@ -137,15 +143,6 @@ class Trial:
         return AnnData(self.values[rows], pd.DataFrame(obs, row_names), pd.DataFrame(index=self.names))
 
 
-def require_classes(columns: Sequence[Column], user: str) -> None:
-    for column in columns:
-        if not column.is_categorical:
-            raise ValueError(
-                f"{user} needs classes, but {column.name!r} is continuous. Bin it, for instance with "
-                f"pandas.qcut, or pass categorical={column.name!r} if its numbers are codes."
-            )
-
-
 def _require_folds(label: Column, n_folds: int) -> None:
     """Refuse a label that could not be learned and scored in every fold."""
     known = label.values[label.known]
@@ -166,7 +163,7 @@ def _choose_rows(
 ) -> np.ndarray:
     """Labelled rows first, and no level starved. Of very many levels, only as many as get enough rows."""
     n_rows = rows.n_rows
-    budget = BUDGETS * rows_within_budget(rows.take(np.arange(min(64, n_rows))))
+    budget = BUDGETS * probed_budget(rows.take, range(n_rows))
     size = int(np.clip(budget, MIN_ROWS, MAX_ROWS))
     if n_rows <= size:
         return np.arange(n_rows)

@@ -15,7 +15,7 @@ from adae._data.columns import Column, read_column
 from adae._data.groups import group_sizes, renumber
 from adae._data.inputs import choose_matrix
 from adae._data.rows import Rows
-from adae._data.sampling import rows_for_each_level, rows_within_budget, sample_rows
+from adae._data.sampling import probed_budget, rows_for_each_level, sample_rows
 from adae._data.source import Source
 from adae._data.survey import SAMPLE_ROWS, Survey
 from adae._model.model import Model, reads_levels
@@ -98,7 +98,7 @@ class Query:
         logger.info("Aligning %d unseen levels (%d rows) to the reference.", is_new.sum(), len(rows))
         survey = self.source.survey
         levels = renumber(survey.levels[rows])
-        budget = 4 * rows_within_budget(self.source.take(survey.chosen[:64]))
+        budget = 4 * probed_budget(self.source.take, survey.chosen)
         size, first = min(rows_for_each_level(levels, ALIGNMENT_ROWS), budget), None
         if known is not None:
             first = np.flatnonzero(known.known[rows])[: size // 2]

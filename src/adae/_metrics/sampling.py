@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-from numbers import Integral
-
 import numpy as np
 
-from adae._common import option
 from adae._data.groups import group_sizes, is_coded, is_known, members, renumber
 
 MAX_ROWS, PROBE_ROWS, MAX_LEVELS = 10_000, 4000, 32
-
-
-def require_count(name: str, value: int, least: int, most: float = np.inf) -> None:
-    if not isinstance(value, Integral) or not least <= value <= most:
-        bounds = f"of at least {least}" if most == np.inf else f"from {least} to {most}"
-        raise ValueError(f"{option(name)} must be a whole number {bounds}, not {value!r}.")
 
 
 def metric_rows(batches: np.ndarray, max_rows: int, rng: np.random.Generator) -> np.ndarray:

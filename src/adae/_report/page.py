@@ -17,7 +17,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from adae import pl
 from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option
-from adae._data.columns import Column
+from adae._data.columns import Column, require_one_role
 from adae._files import atomic_path
 from adae._metrics.fits import read_as_fitted, read_model
 from adae._metrics.sampling import MAX_ROWS
@@ -72,8 +72,7 @@ def report(
         raise ValueError(
             f"There is no confounder to report on. Name an obs column in {option('confounder')}."
         )
-    if label in confounders:
-        raise ValueError(f"{label!r} cannot be both a confounder and the label. Name each column once.")
+    require_one_role(confounders, label, "the label")
     if reference is None:
         reference = next((other for other in (model.obsm, "X_pca") if other in adata.obsm), None)
     columns = read_as_fitted(adata, confounders + as_list(label), name, categorical, continuous)

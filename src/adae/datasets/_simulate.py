@@ -10,9 +10,8 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from adae._common import DEFAULT_SEED, Seed
+from adae._common import DEFAULT_SEED, Seed, require_count
 from adae._data.rows import BLOCK_VALUES, Block, stack
-from adae._metrics.sampling import require_count
 
 BIOLOGY_SHARE = 0.5
 BATCH_SHARE = 0.5

@@ -7,9 +7,9 @@ from anndata import AnnData
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from adae._common import require_count
 from adae._expression.stored import read_attributions
 from adae._metrics.fits import require_anndata
-from adae._metrics.sampling import require_count
 from adae.pl._colours import palette
 from adae.pl._figure import Target, finish, name_rows, panels, short, tidy
 

@@ -11,12 +11,12 @@ from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 from scipy import sparse
 
-from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option, slot_names
+from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option, require_count, slot_names
 from adae._data.columns import Column
 from adae._metrics.fits import read_as_fitted, read_model, require_anndata
 from adae._metrics.neighbours import fuzzy_graph, nearest
 from adae._metrics.reference import embedding_rows, uncorrected_rows
-from adae._metrics.sampling import MAX_ROWS, require_count
+from adae._metrics.sampling import MAX_ROWS
 from adae.pl._colours import FAINT, INK, MISSING, level_colours
 from adae.pl._figure import PLAIN, Target, dot, finish, legend, legend_width, panels, short
 

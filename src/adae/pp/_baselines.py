@@ -9,7 +9,7 @@ from adae._baselines.batches import MIN_BATCH_ROWS, Batches, centered
 from adae._baselines.combat import InseparableError, combat_adjusted
 from adae._baselines.hcp import PENALTY, PRIOR_WEIGHT, fit_hcp
 from adae._common import DEFAULT_SEED, MAX_VALUES, Keys, Seed, logger
-from adae._data.columns import Column, read_columns, require_variation
+from adae._data.columns import Column, read_columns, require_classes, require_variation
 from adae._data.inputs import choose_matrix, require_writable
 from adae._data.rows import Rows, dense
 from adae._data.separability import cross_table, require_separable
@@ -226,12 +226,7 @@ def _confounders(
 
 
 def _batches(confounders: list[Column]) -> Batches:
-    for column in confounders:
-        if not column.is_categorical:
-            raise ValueError(
-                f"The confounder {column.name!r} is continuous, and this method needs batches. Use "
-                f"adae.pp.hcp or adae.tl.fit, or pass categorical={column.name!r} if its numbers are codes."
-            )
+    require_classes(confounders, "This method", "Use adae.pp.hcp or adae.tl.fit")
     batches = Batches(confounders)
     _require_batch_sizes(batches.codes, confounders)
     return batches

@@ -9,7 +9,7 @@ import pandas as pd
 from anndata import AnnData
 from numpy.typing import ArrayLike
 
-from adae._common import DEFAULT_SEED, Seed, logger, slot_names
+from adae._common import DEFAULT_SEED, Seed, logger
 from adae._data.design import joint_levels
 from adae._data.inputs import checked_mask, require_writable
 from adae._data.rows import BLOCK_VALUES, dense, gene_means, stored_values, with_values
@@ -21,6 +21,7 @@ from adae._expression.attribution import (
 )
 from adae._expression.correction import Correction, corrections
 from adae._expression.effects import Shifts
+from adae._expression.stored import write_attributions
 from adae._extras import import_extra
 from adae._mapping.query import Query
 from adae._model.model import reads_levels
@@ -73,12 +74,8 @@ def attribute(
         importance = _summarised(query, everyone, everyone, along_the_change, generator)
         has_effects = removes_something(model) and any(column.varies for column in query.confounders)
         moved = [_moved(query, band) for band in corrections(query, None, generator)] if has_effects else None
-    adata, prefix = adata.copy() if copy else adata, slot_names(key)[1]
-    adata.varm[f"{prefix}_attribution"] = importance
-    if moved is not None:
-        adata.var[f"{prefix}_moved"] = np.concatenate(moved)
-    elif f"{prefix}_moved" in adata.var.columns:
-        del adata.var[f"{prefix}_moved"]  # it belongs to an earlier model or to other rows
+    adata = adata.copy() if copy else adata
+    write_attributions(adata, key, importance, None if moved is None else np.concatenate(moved))
     return adata if copy else None
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option
+from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option, require_count
 from adae._data.columns import Column, require_variation
 from adae._data.groups import as_codes, renumber
 from adae._data.inputs import choose_matrix, require_anndata
@@ -22,7 +22,7 @@ from adae._metrics.fits import columns_seen, fits_behind, read_as_fitted, why_la
 from adae._metrics.neighbours import Neighbours, nearest
 from adae._metrics.probes import MIN_ROWS, Leakage, leakage_by_part
 from adae._metrics.reference import embedding_rows, uncorrected_rows
-from adae._metrics.sampling import MAX_ROWS, metric_rows, probe_rows, require_count
+from adae._metrics.sampling import MAX_ROWS, metric_rows, probe_rows
 from adae._metrics.scib import N_NEIGHBOURS, scib_scores
 from adae._metrics.structure import separation, separation_between, share_lost, structure_kept
 from adae._metrics.verdict import MAX_LABEL_LOSS, Evidence, Loss, judge

@@ -12,11 +12,12 @@ from anndata import AnnData
 from tqdm.auto import tqdm
 
 from adae._common import DEFAULT_SEED, Keys, Seed
+from adae._data.columns import require_classes
 from adae._data.groups import as_codes
 from adae._data.inputs import MaskVar
 from adae._evaluation.approaches import choose_approaches
 from adae._evaluation.prediction import Metric, Predictor, logistic, neighbours, outcomes, score
-from adae._evaluation.trial import Trial, require_classes
+from adae._evaluation.trial import Trial
 from adae._runtime import Device
 
 N_FOLDS = 4

@@ -13,7 +13,15 @@ from anndata import AnnData
 from tqdm.auto import tqdm
 
 from adae._common import DEFAULT_SEED, Keys, Seed, as_list, logger, option
-from adae._data.columns import Column, level_name, read_columns, require_variation, without_level
+from adae._data.columns import (
+    Column,
+    level_name,
+    read_columns,
+    require_classes,
+    require_one_role,
+    require_variation,
+    without_level,
+)
 from adae._data.inputs import MaskVar, choose_genes, choose_matrix, require_writable
 from adae._data.rows import Rows
 from adae._data.separability import nesting, require_separable
@@ -175,8 +183,8 @@ def _require_roles(options: Options, confounders: list[str], label: str | None, 
         raise ValueError(
             f"{option('protect')} is for {option('method', 'adae')}: {method!r} subtracts nothing."
         )
-    if both := [key for key in (*protected, label) if key in confounders]:
-        raise ValueError(f"{both} cannot be both removed as a confounder and kept. Name each column once.")
+    require_one_role(confounders, protected, "protected")
+    require_one_role(confounders, label, "the label")
 
 
 def _require_design(confounders: list[Column], labels: list[Column], protected: list[Column]) -> None:
@@ -192,12 +200,8 @@ def _require_design(confounders: list[Column], labels: list[Column], protected: 
         others = [c for c in confounders if nesting(column, [c]) is None]
         for candidate in [others] if len(others) == len(confounders) else [[c] for c in others]:
             require_separable(column, candidate)
+    require_classes(labels, "A label")
     for column in labels:
-        if not column.is_categorical:
-            raise ValueError(
-                f"A label needs classes, but {column.name!r} is continuous. Bin it, for instance with "
-                "pandas.qcut, or convert it with .astype('category')."
-            )
         require_variation(column, "label")
 
 

@@ -11,13 +11,12 @@ import pandas as pd
 from anndata import AnnData
 from tqdm.auto import tqdm
 
-from adae._common import DEFAULT_SEED, Keys, Seed, as_list, logger, require_key
+from adae._common import DEFAULT_SEED, Keys, Seed, as_list, logger, require_count, require_key
 from adae._data.columns import Column, level_name
 from adae._data.inputs import MaskVar
 from adae._evaluation.approaches import Approach, choose_approaches
 from adae._evaluation.prediction import Metric, elastic_net, outcomes, score
 from adae._evaluation.trial import Trial
-from adae._metrics.sampling import require_count
 from adae._options import Composition
 from adae._runtime import Device
 

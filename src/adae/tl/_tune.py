@@ -12,13 +12,13 @@ from anndata import AnnData
 from tqdm.auto import tqdm
 
 from adae._common import DEFAULT_SEED, Keys, Seed
-from adae._data.columns import Column
+from adae._data.columns import Column, require_classes
 from adae._data.design import Design, joint_levels
 from adae._data.inputs import MaskVar
 from adae._data.rows import filled
 from adae._evaluation.approaches import Approach
 from adae._evaluation.prediction import neighbours, outcomes, score
-from adae._evaluation.trial import Trial, require_classes
+from adae._evaluation.trial import Trial
 from adae._metrics.probes import MIN_ROWS, leakage
 from adae._metrics.sampling import probe_rows
 from adae._numerics.deviations import Deviations
