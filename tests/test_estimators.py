@@ -150,6 +150,12 @@ def test_cross_validation_gives_each_fold_its_own_confounders(cohort):
         assert_array_equal(one[-1].coef_, other[-1].coef_)
 
 
+def test_a_bad_composition_is_refused_by_fit(cohort):
+    genes, batch, _ = cohort
+    with pytest.raises(ValueError, match="composition must be one of"):
+        ADAE(composition="same", **QUICK).fit(genes, confounder=batch)
+
+
 def test_output_names_and_missing_values(cohort):
     genes, batch, _ = cohort
     frame = genes.mask(genes > 15).assign(batch=batch)

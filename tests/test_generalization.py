@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -196,6 +198,7 @@ def test_of_very_many_domains_a_sample_keeps_a_few_and_the_held_out_one(fits, mo
         ({"held_out": "elsewhere"}, "not in the domains of 'batch'"),
         ({"n_seeds": 0}, "n_seeds"),
         ({"metric": "f1"}, "metric"),
+        ({"composition": "same"}, "composition must be one of"),
         ({"options": {"latent": 3}}, "Nearest names: .'n_latent'"),
         ({"options": {"dropout": 2}}, "dropout"),
     ],
@@ -226,6 +229,13 @@ def test_cross_validation_finds_the_batch_in_pca_and_not_after_correction(cohort
     assert scores.loc["batch", "pca"] > 0.9 and scores.loc["batch", "adae"] < 0.5
     assert (scores.loc["label"] > 0.7).all() and (scores.loc["age"] < 0.3).all()
     assert table["chance"][table["target"] == "age"].tolist() == pytest.approx([0.2] * 4)
+
+
+def test_cross_validation_scores_paired_samples_without_a_warning(cohort):
+    cohort.obs["subject"] = (np.arange(cohort.n_obs) // 2).astype(str)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        table = adae.tl.cross_validate(cohort, "label", "subject", methods="pca", **QUICK)
+    assert table["score"].notna().all()
 
 
 def test_pca_ignores_an_option_that_only_metcc_has(cohort, fits):

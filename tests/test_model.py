@@ -106,6 +106,16 @@ def test_bad_files_are_refused_saying_which(fitted, tmp_path):
         adae.Model.load(path)
 
 
+@pytest.mark.parametrize("kind", ["h5ad", "zarr"])
+def test_a_wrong_key_is_told_the_keys_that_the_file_has(fitted, kind, tmp_path):
+    adata, path = fitted.copy(), tmp_path / f"fitted.{kind}"
+    adata.uns |= {"mine": adata.uns["adae"], "note": "text", "other": {"format": "theirs"}}
+    getattr(adata, f"write_{kind}")(path)
+    with pytest.raises(ValueError, match=r"no model in uns\['min'\]\. Use key=None or key='mine'\.$"):
+        adae.Model.load(path, key="min")
+    assert adae.Model.load(path, key="mine").confounders == ["batch"]
+
+
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("*.h5ad")), ids=lambda path: path.stem)
 def test_every_released_format_still_embeds_as_it_did(path, tmp_path):
     adata = ad.read_h5ad(path)

@@ -18,6 +18,15 @@ Composition: TypeAlias = Literal["unknown", "reference"]
 MAX_STRENGTH = 10
 
 
+def require_choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} must be one of {allowed}, not {value!r}.")
+
+
+def require_composition(value: object) -> None:
+    require_choice("composition", value, get_args(Composition))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """What the caller asked for. `None` leaves a setting to the recipe.
@@ -69,8 +78,7 @@ class Options:
             ("variational", (False, True)),
             ("normalize", (None, False, True)),
         ):
-            if getattr(self, name) not in allowed:
-                raise ValueError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
+            require_choice(name, getattr(self, name), allowed)
         for name in ("n_latent", "n_clusters", "n_steps"):
             if (value := getattr(self, name)) is not None:
                 require_count(name, value, 1)

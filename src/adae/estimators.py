@@ -18,7 +18,7 @@ from adae import tl
 from adae._common import DEFAULT_SEED, Seed, require_key, slot_names
 from adae._data.columns import level_name
 from adae._model.model import Model, reads_levels
-from adae._options import Composition, Loss, Options, Preset, Regime
+from adae._options import Composition, Loss, Options, Preset, Regime, require_composition
 from adae._recipes.fitting import MIN_ROWS
 from adae._runtime import Device
 
@@ -99,7 +99,7 @@ class _Transformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstima
         confounders = list(adata.obs.columns)
         options = self.get_params(deep=False)
         del options["confounder"]
-        options.pop("composition", None)
+        require_composition(options.pop("composition", "unknown"))
         for kind in ("categorical", "continuous"):
             options[kind] = [k if isinstance(k, str) else self._name(k) for k in _listed(options[kind])]
         rng = options.pop("random_state")

@@ -67,6 +67,8 @@ def logistic(points: np.ndarray, wanted: np.ndarray, train: np.ndarray) -> np.nd
         # Equal weights act as `C`, a parameter that scikit-learn 1.10 replaces.
         weights = np.full(len(fitted), inverse_penalty)
         with _unconverged_candidates():
+            # Levels of two rows, such as paired subjects, look to scikit-learn like a regression target.
+            warnings.filterwarnings("ignore", "The number of unique classes", UserWarning)
             model = LogisticRegression(tol=1e-3).fit(points[fitted], classes[fitted], weights)
         shares = np.zeros(wanted.shape)
         shares[:, model.classes_] = model.predict_proba(points)

@@ -26,7 +26,7 @@ from adae._data.inputs import MaskVar, choose_genes, choose_matrix
 from adae._data.rows import Rows, dense
 from adae._data.sampling import probed_budget, sample_rows
 from adae._evaluation.prediction import draw_folds
-from adae._options import Composition
+from adae._options import Composition, require_composition
 from adae._recipes.fitting import log_values
 from adae._runtime import Device
 
@@ -64,6 +64,7 @@ class Trial:
         held_out: Sequence[str] | None = None,
         **_: Any,
     ) -> None:
+        require_composition(composition)
         matrix, names = choose_matrix(adata, layer, obsm)
         rows = Rows(matrix)
         if rows.n_rows < MIN_ROWS:

@@ -14,14 +14,26 @@ import zarr
 from anndata import AnnData
 from anndata.io import read_elem, write_elem
 
+from adae._common import MODEL_KEY, option
 from adae._files import atomic_path
+from adae._model.format2 import FORMAT
 
 
 def read(path: str | os.PathLike[str], key: str) -> Any:
     """The stored model, or `None` where the file holds none."""
     with _opened(path) as store:
         places = [place for place in ("model", f"uns/{key}") if f"{place}/format" in store]
-        return read_elem(store[places[0]]) if places else None
+        if places:
+            return read_elem(store[places[0]])
+        if others := _model_keys(store):
+            choices = " or ".join(option("key", None if name == MODEL_KEY else name) for name in others)
+            raise ValueError(f"{path} has no model in uns[{key!r}]. Use {choices}.")
+        return None
+
+
+def _model_keys(store: Any) -> list[str]:
+    names = [name for name in store.get("uns", ()) if f"uns/{name}/format" in store]
+    return sorted(name for name in names if str(read_elem(store[f"uns/{name}/format"])) == FORMAT)
 
 
 def read_annotated(path: str | os.PathLike[str], key: str) -> AnnData | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias, get_args
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ from adae._mapping.scoring import embed_and_score
 from adae._model import files
 from adae._model.model import Model, embed_block, projection, reads_levels, share_a_space
 from adae._numerics.linear import CPU, MIN_CLUSTER_ROWS
-from adae._options import Composition
+from adae._options import Composition, require_composition
 from adae._runtime import Device, choose_device, own_state
 from adae.tl._slots import novelty_key, write_result
 
@@ -80,8 +80,7 @@ def transform(
     reference's to 1 for one unlike any; and in `uns["adae"]` the model with the query's batches added.
     The reference does not change.
     """
-    if composition not in get_args(Composition):
-        raise ValueError(f"composition must be one of {get_args(Composition)}, not {composition!r}.")
+    require_composition(composition)
     model, generator, device = _as_model(reference, key), np.random.default_rng(rng), choose_device(device)
     if known is not None and not reads_levels(model):
         raise ValueError(
