@@ -35,8 +35,8 @@ MIN_DIMENSIONS, MAX_DIMENSIONS = 24, 128
 #: With more cells than this, the axes that are left out hold more and more structure, and less noise.
 NOISY_CELLS = 15_000
 #: The metric loss smooths, which helps where cells are few and blurs the rare types among many. It has its
-#: stated weight at this many cells. Under the least weight it changes nothing, and is not computed.
-USUAL_CELLS, MIN_METRIC, MAX_METRIC = 3000, 0.05, 4.0
+#: full weight up to this many cells. Under the least weight it changes nothing, and is not computed.
+FEW_CELLS, MIN_METRIC = 4000, 0.05
 #: Plain components for the classifier of a guided fit. They are kept small, so as not to sway the shifts.
 N_EXTRA_FEATURES, EXTRA_SCALE = 64, 0.01
 FIRST_ROUND_CELLS = 50_000
@@ -56,12 +56,12 @@ class Parameters:
     shrinkage: float = 1.0
     #: Clusters are sought under less shrinkage, so that a faint axis can still grow.
     search_shrinkage: float = 0.35
-    #: The axes' variances are evened out by the first power in an atlas, and by the second in noisy data.
-    evening: tuple[float, float] = (0.2, 0.08)
+    #: The axes' variances are evened out by this power in an atlas, and not at all in noisy data.
+    evening: float = 0.2
     matched_shift: bool = True
     whitening: float = 4.0
     training_rows: int = 5000
-    metric: float = 1.0
+    metric: float = 0.75
     #: Steps without labels, and with them.
     metric_steps: tuple[int, int] = (50, 100)
     input_noise: float = 0.9
@@ -112,7 +112,7 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
 
     shifted, points = (apply(shift, tensor(part.values), part.slots) for part in (sample, training))
     own = replace(training, values=points[:, :n_own].numpy())
-    weight = parameters.metric * features.smoothing * min(USUAL_CELLS / n_cells, MAX_METRIC)
+    weight = parameters.metric * features.smoothing * min(FEW_CELLS / n_cells, 1)
     stages, history = _metric_learning(own, pairs, groups, guidance, weight, parameters)
     embedding = apply(stages, shifted[:, :n_own], sample.slots)
     correction = _soft_correction(sample, embedding.numpy(), n_cells, parameters)
@@ -132,7 +132,7 @@ def _axes(sample: Sample, parameters: Parameters) -> tuple[Features, np.ndarray,
     settings, noisiness = sample.settings, min(1, NOISY_CELLS / len(sample))
     n_axes, n_extra = max(settings.n_latent, MIN_DIMENSIONS), 0 if sample.label is None else N_EXTRA_FEATURES
     features = Features(scaled_genes(sample), settings.n_clusters, n_axes, sample.rng)
-    denoising = float(np.interp(noisiness, [0, 1], parameters.evening)), parameters.shrinkage * noisiness
+    denoising = parameters.evening * (1 - noisiness), parameters.shrinkage * noisiness
     n_centroids = min(len(sample) // parameters.cells_per_centroid, parameters.max_centroids)
     n_runs = int(np.clip(parameters.pooled_cells // len(sample), 1, parameters.max_runs))
     extra = [features.plain_axes(n_extra) * EXTRA_SCALE] if n_extra else []

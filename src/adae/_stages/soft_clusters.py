@@ -18,7 +18,7 @@ from adae._stages.base import Slots, Stage, Unseen
 
 PRIOR_ROWS = 3.0
 # An unseen level took no part in forming the clusters, so its large shifts are trusted less.
-UNSEEN_TOLERANCE = 0.8
+UNSEEN_TOLERANCE = 0.5
 
 
 def membership(embedding: Tensor, centres: Tensor, softness: float) -> Tensor:
