@@ -97,6 +97,15 @@ def test_hopeless_queries_are_refused_or_doubted(pancreas):
     assert ((obs["label_confidence"] > 0.8) & ~obs["is_right"]).mean() < 0.1
 
 
+def test_counts_shuffled_between_cells_are_doubted_even_where_they_land_on_known_types():
+    adata = adae.datasets.pancreas()
+    reference = adata[adata.obs["batch"].isin(["human1", "human2", "human4"])].copy()
+    embed(reference)
+    query = adata[adata.obs["batch"] == "human3"]
+    noise = holding(query, np.random.default_rng(0).permuted(dense(query.X), axis=0))
+    assert transferred(noise, reference)["label_confidence"].max() < 0.75
+
+
 def test_genes_that_are_only_numbered_are_not_matched_by_position():
     reference = ad.AnnData(cohort().X, obs=cohort().obs)
     embed(reference, n_steps=2)

@@ -148,10 +148,10 @@ class Reference:
         profiles, shift = profiles / np.sqrt(lengths)[:, None], np.zeros_like(self.mean)
         for _ in range(4):
             matched = centroids[nearest(profiles - shift, centroids)]
-            # Populations feel the shift to different degrees, so what lies along it is no misfit.
+            # Populations feel the shift to different degrees, from none of it to twice as much.
             gaps = profiles - matched
-            misfit = squared_lengths(gaps) - np.square(gaps @ shift) / (shift @ shift + 1e-12)
-            misfit -= sampling / lengths
+            degrees = (gaps @ shift / (shift @ shift + 1e-12)).clip(0, 2)
+            misfit = squared_lengths(gaps - np.outer(degrees, shift)) - sampling / lengths
             fits = misfit <= np.quantile(misfit, SHIFT_QUANTILE)
             shift = np.average(gaps, axis=0, weights=sizes * fits)
             apart = matched - sizes @ matched / sizes.sum()

@@ -10,12 +10,15 @@ import torch
 
 from adae._data.rows import Block
 from adae._data.sampling import sample_rows
-from adae._mapping.novelty import ROWS_PER_GROUP, SAMPLE_ROWS, Groups, as_novelty
+from adae._mapping.novelty import ROWS_PER_GROUP, SAMPLE_ROWS, STEEPNESS, Groups, as_novelty
 from adae._mapping.query import Query
 from adae._model.model import Model, embed_block, judged_genes, projection, reads_levels
 from adae._numerics.linear import CPU, squared_lengths
+from adae._stages.level_shift import LevelShift
 from adae._stages.location_scale import LocationScale
 
+#: Shuffled counts get a gain of 0.2 to 0.3; other species and a tenth of the depth get 0.4 to 0.7.
+HALF_NOVEL_GAIN = 0.25
 #: From a block's values, its embedding, its joint levels and its confounders to its novelty.
 Scorer = Callable[..., np.ndarray]
 
@@ -30,11 +33,23 @@ def embed_and_score(
     if (reference := model.reference) is not None and are_cells:
         rows = sample_rows(survey.levels, SAMPLE_ROWS, rng)
         values, n_levels = query.source.take(rows), int(survey.levels.max()) + 1
-        embedding = embed_block(model, CPU, values, *(column[rows] for column in codes))
-        groups, *misfits = reference.misfit_of_cells(values, embedding, survey.levels[rows], n_levels, rng)
-        scorer = partial(_score_cells, groups, *(as_novelty(m, reference.usual_of_groups) for m in misfits))
+        levels, sampled = survey.levels[rows], [column[rows] for column in codes]
+        embedding = embed_block(model, CPU, values, *sampled)
+        groups, *misfits = reference.misfit_of_cells(values, embedding, levels, n_levels, rng)
+        by_group, by_level = (as_novelty(misfit, reference.usual_of_groups) for misfit in misfits)
+        by_level[levels] = np.maximum(by_level[levels], _faintness(model, sampled, len(rows)))
+        scorer = partial(_score_cells, groups, by_group, by_level)
     device = CPU if survey.rows.is_distributed else device
     return query.source.map(partial(_embed_and_score, model, device, scorer), survey.levels, *codes)
+
+
+def _faintness(model: Model, codes: list[np.ndarray], n_rows: int) -> np.ndarray:
+    """The novelty that a level's gain implies: restoring so little structure only inflates noise."""
+    for stage in model.stages:
+        if isinstance(stage, LevelShift) and stage.log_gain is not None:
+            gains = np.exp(model.design.matrix(codes, n_rows) @ stage.log_gain[:, 0])
+            return (gains < 1) / (1 + (gains / HALF_NOVEL_GAIN) ** STEEPNESS)
+    return np.zeros(n_rows)
 
 
 def _embed_and_score(
