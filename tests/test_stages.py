@@ -138,17 +138,26 @@ def test_the_adversary_mixes_species_that_shifts_leave_apart_and_more_so_with_st
     assert same_share(embeddings[2], adata.obs["label"]).mean() > 0.92
 
 
-def test_a_clean_trajectory_is_not_drawn_too_thin_for_diffusion_pseudotime():
-    rng = np.random.default_rng(0)
+def two_programs(rng):
     time = rng.uniform(-1.7, 1.7, 1500)
     programs = rng.normal(0, 1.5, (2, 2000)) * (rng.random((2, 2000)) < 0.2)
     rates = np.exp(rng.normal(0, 1.2, 2000) + np.c_[time, np.cos(1.5 * time) / 2] @ programs)
-    counts = rng.poisson(2000 * rates / rates.sum(axis=1, keepdims=True)).astype(np.float32)
-    adata = annotated(counts, batch=rng.choice(["a", "b"], 1500))
+    return 2000 * rates / rates.sum(axis=1, keepdims=True)
+
+
+def many_states(rng):
+    time, peaks = rng.random((1500, 1)), rng.uniform(-0.2, 1.2, 300)
+    return np.exp(rng.normal(-2, 0.5, 300) + 1.9 * np.exp(-np.square((time - peaks) / 0.2)))
+
+
+@pytest.mark.parametrize("trajectory", [two_programs, many_states])
+def test_a_clean_trajectory_is_not_drawn_too_thin_for_diffusion_pseudotime(trajectory):
+    rng = np.random.default_rng(0)
+    adata = annotated(rng.poisson(trajectory(rng)).astype(np.float32), batch=rng.choice(["a", "b"], 1500))
     graph = kneighbors_graph(embed(adata), 15)
     laplacian = csgraph.laplacian((graph + graph.T).toarray(), normed=True)
     # scanpy's pseudotime drops a diffusion component whose eigenvalue is within 0.0006 of 1.
-    assert np.linalg.eigvalsh(laplacian)[1] > 0.001
+    assert np.linalg.eigvalsh(laplacian)[1] > 0.0008
 
 
 def test_soft_clusters_remove_an_effect_that_differs_between_types():

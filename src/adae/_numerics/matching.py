@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy import sparse
+from scipy.sparse import csgraph
 
 from adae._data.groups import group_means, indicator, members
 from adae._numerics.linear import kmeans, matrix_power, squared_lengths, unit_rows
@@ -21,6 +22,7 @@ MAX_GROUPS = 24
 STRICTNESS, SHIFT_STRICTNESS, MIN_AGREEMENT = 0.65, (0.55, 0.8), 0.2
 SHIFT_ROUNDS, SHIFT_ROWS = 3, 1500
 QUERY_ROWS = 512
+N_WALKS = 7
 
 
 class Pairs(NamedTuple):
@@ -95,6 +97,22 @@ def _neighbourhoods(features: np.ndarray, within: np.ndarray) -> np.ndarray:
         (np.ones(within.shape[1], np.float32), tuple(within)), shape=(len(features),) * 2
     )
     return links @ features / np.maximum(links.sum(axis=1), 1)[:, None]
+
+
+def elongation(pairs: Pairs) -> float:
+    """The effective number of steps over which rows lie, along the pairs from one end of the data.
+
+    Populations take two or three steps each, however far apart; a trajectory fills every step of its length.
+    """
+    links, n_rows = np.c_[pairs.within, pairs.between], pairs.within.max() + 1
+    graph = sparse.csr_matrix(
+        (np.ones(links.shape[1]), tuple(links.astype(np.int32))), shape=(n_rows, n_rows)
+    )
+    steps_from = partial(csgraph.dijkstra, graph + graph.T, unweighted=True)
+    starts = np.linspace(0, n_rows - 1, N_WALKS).astype(int)
+    ends = np.nan_to_num(steps_from(indices=starts), posinf=-1).argmax(axis=1)
+    sizes = [np.bincount(steps[np.isfinite(steps)].astype(int)) for steps in steps_from(indices=ends)]
+    return float(np.median([size.sum() ** 2 / (size @ size) for size in sizes]))
 
 
 def noise_shape(features: np.ndarray, pairs: Pairs) -> np.ndarray:

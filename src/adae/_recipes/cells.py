@@ -37,6 +37,8 @@ NOISY_CELLS = 15_000
 #: The metric loss smooths, which helps where cells are few and blurs the rare types among many. It has its
 #: full weight up to this many cells. Under the least weight it changes nothing, and is not computed.
 FEW_CELLS, MIN_METRIC = 4000, 0.05
+#: It fades out over this elongation: it would draw a long trajectory too thin for diffusion pseudotime.
+ELONGATED = (9.5, 12)
 #: Plain components for the classifier of a guided fit. They are kept small, so as not to sway the shifts.
 N_EXTRA_FEATURES, EXTRA_SCALE = 64, 0.01
 FIRST_ROUND_CELLS = 50_000
@@ -200,6 +202,8 @@ def _metric_learning(
         return neighbour_loss(anchors, positives, own_group[rows[len(anchors) :]], parameters.temperatures)
 
     pulls = guidance.pulls(replace(training, settings=settings), noise)
+    if weight >= MIN_METRIC:
+        weight *= float(np.interp(matching.elongation(pairs), ELONGATED, [1, 0]))
     if weight >= MIN_METRIC:
         drawn = draws.neighbour_pairs(pairs, points, n_steps, min(MINIBATCH, len(points)), rng)
         pulls["metric"] = Pull(weight, drawn.reshape(n_steps, -1), noise, metric)
