@@ -61,8 +61,10 @@ def place(
     """
     means, lengths, found = group_means(points, levels), squared_lengths(centroids), []
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(centroids.T, bias=True)).astype(np.float32))
-    # Where a level holds one population, a shift towards another would fit as well as its own.
-    doubt = purity(points, levels, centroids)[:, None] * variances * (is_unseen and allowed is None)
+    doubt = np.zeros_like(variances)
+    if is_unseen and allowed is None:
+        # Where a level holds one population, a shift towards another would fit as well as its own.
+        doubt = purity(points, levels, centroids)[:, None] * variances
     least = MIN_GAIN if is_unseen else 1
     narrow = np.sqrt(
         group_means(squared_lengths(points - means[levels]), levels) / (lengths.mean() + typical)
