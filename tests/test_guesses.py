@@ -10,6 +10,7 @@ from support import annotated, cells, cohort, embed, predictability, quick, same
 
 import adae
 from adae._data.columns import read_columns
+from adae._data.genes import absent_genes
 from adae._recipes.fitting import log_values
 
 
@@ -162,3 +163,10 @@ def test_very_many_features_are_attributed_sparsely_or_refused_at_once():
 def test_a_mudata_is_told_to_give_one_modality():
     with pytest.raises(TypeError, match=r'mdata\["rna"\]'):
         adae.tl.fit(type("MuData", (), {"mod": {"rna": None}})(), "batch")
+
+
+def test_true_zeros_stay_zeros_beside_a_gap_of_nan():
+    batch = np.ones((50, 100), np.float32)
+    batch[:, :40], batch[:, 95:] = np.nan, 0
+    detection = np.r_[np.full(95, 0.9), np.full(5, 0.2)]
+    np.testing.assert_array_equal(absent_genes(batch, detection, detection), np.arange(100) < 40)

@@ -58,10 +58,15 @@ def test_another_total_or_log_base_is_converted(pancreas, total, base):
 @pytest.mark.parametrize("absent_as", ["dropped", 0, np.nan])
 def test_a_partial_panel(pancreas, absent_as, caplog):
     reference, query, clean, _ = pancreas
-    is_absent = np.random.default_rng(0).random(query.n_vars) < 0.4
-    dropped = absent_as == "dropped"
-    partial = query[:, ~is_absent] if dropped else holding(query, np.where(is_absent, absent_as, query.X))
-    assert transferred(partial, reference)["is_right"].mean() > clean - 0.06
+    accuracies = []
+    # One panel's loss turns on whether it holds a type's one marker.
+    for is_absent in np.random.default_rng(0).random((4, query.n_vars)) < 0.4:
+        if absent_as == "dropped":
+            partial = query[:, ~is_absent]
+        else:
+            partial = holding(query, np.where(is_absent, absent_as, query.X))
+        accuracies.append(transferred(partial, reference)["is_right"].mean())
+    assert np.mean(accuracies) > clean - 0.05
     assert "are imputed" in caplog.text
 
 
@@ -120,6 +125,14 @@ def test_a_type_that_the_reference_lacks_is_novel_and_doubted(pancreas):
     is_new = obs["label"] == "alpha"
     assert roc_auc_score(is_new, obs["adae_novelty"]) > 0.9
     assert (obs["label_confidence"][is_new] > 0.8).mean() < 0.2
+
+
+def test_a_batch_that_scales_genes_and_so_moves_each_type_differently_is_not_novel():
+    adata, rng = cells(2400, 400, n_types=8, effect=0.2), np.random.default_rng(0)
+    reference, query = adata[adata.obs["batch"] != "b2"].copy(), adata[adata.obs["batch"] == "b2"]
+    embed(reference)
+    scaled = holding(query, rng.poisson(query.X * np.exp(rng.normal(0, 1.2, 400))))
+    assert transferred(scaled, reference)["adae_novelty"].median() < 0.15
 
 
 @pytest.mark.parametrize(

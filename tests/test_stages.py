@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from scipy import sparse
 from scipy.sparse import csgraph
 from sklearn.decomposition import PCA
 from sklearn.ensemble import RandomForestRegressor
@@ -16,6 +17,7 @@ from support import annotated, cells, cohort, embed, mapped, predictability, qui
 
 import adae
 from adae._data.groups import group_means, indicator
+from adae._data.rows import dense
 from adae._numerics import matching
 from adae._numerics.effects import Regression
 from adae._recipes import cells as cell_recipe
@@ -199,6 +201,40 @@ def test_a_single_population_is_not_cut_into_islands():
     plain = PCA(30, random_state=0).fit_transform(np.log1p(adata.X / adata.X.sum(axis=1)[:, None] * 1e4))
     is_shallow = depth[:, 0] < np.median(depth)
     assert same_share(ours, is_shallow).mean() < same_share(plain, is_shallow).mean() + 0.05
+
+
+def population(n_cells, rng, n_rare=0):
+    """Poisson noise around one profile; the first `n_rare` cells raise 15 markers."""
+    rates = np.tile(np.exp(rng.normal(-1.5, 1.3, 2000)), (n_cells, 1))
+    rates[:n_rare, rng.choice(np.flatnonzero(rates[0] > 0.22), 15, replace=False)] *= 9
+    counts = rng.poisson(rates * rng.lognormal(0, 0.2, (n_cells, 1))).astype(np.float32)
+    return annotated(counts, batch=rng.choice(["a", "b"], n_cells))
+
+
+def test_the_axes_of_centroids_make_no_clumps_of_noise():
+    graph = kneighbors_graph(embed(population(2000, np.random.default_rng(0))), 15)
+    # How often a cell's neighbours are each other's: 0.2 if every cluster's mean is believed.
+    assert (graph @ graph).multiply(graph).sum() / (15**2 * 2000) < 0.14
+
+
+def test_a_lone_rare_type_is_not_taken_for_noise():
+    adata, is_rare = population(8000, np.random.default_rng(3), 25), np.arange(8000) < 25
+    assert same_share(embed(adata), is_rare)[is_rare].mean() > 0.85
+
+
+def test_missing_genes_are_predicted_from_those_that_go_with_them():
+    adata = adae.datasets.pancreas()
+    quick(adata)
+    model = adae.Model.from_anndata(adata)
+    values = model.genes.scale.apply(dense(adata.X[:300]))[:, model.genes.used]
+    gapped = np.where(np.random.default_rng(0).random(values.shape[1]) < 0.4, np.nan, values)
+    project, slots = model.stages[0], Slots.of(model.design, [], 300)
+    whole, imputed = project(values, slots), project(gapped, slots)
+    at_the_mean = replace(project, imputation_rounds=0)(gapped, slots)
+    assert (imputed - whole).norm() < 0.5 * (at_the_mean - whole).norm()
+    mixed = sparse.csr_array(np.r_[gapped[:5], values[5:10]])
+    expected = torch.cat([imputed[:5], whole[5:10]])
+    np.testing.assert_allclose(project(mixed, slots.take(slice(10))), expected, atol=1e-3)
 
 
 def correlated_cohort():

@@ -109,9 +109,9 @@ def absent_genes(batch: Block, detection: np.ndarray, highest: np.ndarray) -> np
     nearly every kind of cell expresses are among them: a sorted batch lacks markers, but not those.
     """
     n_rows = batch.shape[0]
-    is_absent = (detection_rates(batch) == 0) & (highest * n_rows >= MIN_EXPECTED_DETECTIONS)
-    is_common = detection >= np.quantile(detection, 1 - np.clip(COMMON_GENES / len(detection), 0.1, 0.4))
     is_nan = with_values(batch, np.isnan(stored_values(batch))).sum(axis=0) == n_rows
+    is_absent = (detection_rates(batch) == 0) & (highest * n_rows >= MIN_EXPECTED_DETECTIONS) & ~is_nan
+    is_common = detection >= np.quantile(detection, 1 - np.clip(COMMON_GENES / len(detection), 0.1, 0.4))
     is_gap = is_absent & is_common & (detection * n_rows >= 3 * MIN_EXPECTED_DETECTIONS)
     has_gaps = is_gap.sum() > max(1, PANEL_GAP * is_common.sum()) or (detection[is_gap] > EVERYWHERE).any()
     return is_nan | is_absent if has_gaps else is_nan

@@ -80,7 +80,9 @@ class Source:
         aligned, patterns = select(survey.sample, places.clip(0)), [places < 0]
         pattern = np.zeros(n_levels, int)
         for level, rows in survey.batches().items():
-            is_absent = patterns[0] | absent_genes(aligned[rows], genes.detection, genes.detection)
+            is_absent = patterns[0] | absent_genes(
+                aligned[rows], genes.detection, genes.detection * (places >= 0)
+            )
             if (is_absent > patterns[0])[genes.counted].any():
                 genes.require_coverage(is_absent, survey.gene_names, survey.name(level))
                 pattern[level] = len(patterns)

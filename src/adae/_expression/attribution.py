@@ -49,7 +49,8 @@ def expected_gradients(
     """For each latent dimension, rows by genes: attributions that sum to the change from the baselines.
 
     `values` are log-scale rows of the used genes, and `baselines` holds another for each. A row's
-    `confounders` stay fixed along its path. With `one_axis`, the only dimension is the mean change.
+    `confounders` stay fixed along its path, and its imputed genes get no share. With `one_axis`, the only
+    dimension is the mean change.
     """
     captum, project = import_extra("captum.attr", "explain"), projection(model)
     slots = Slots.of(model.design, confounders, len(values))

@@ -17,13 +17,13 @@ from adae._data.rows import Rows
 from adae._data.sampling import sample_rows
 from adae._numerics.linear import cluster_within
 
-VOTING_ROWS, N_VOTERS = 20_000, 8
+VOTING_ROWS, N_VOTERS = 20_000, 15
 CALIBRATION_ROWS, PRIOR_ROWS, N_FOLDS = 3000, 1500, 5
-ROWS_PER_CENTROID, N_CENTROID_VOTERS = 4, 5
+ROWS_PER_CENTROID, N_CENTROID_VOTERS = 4, 8
 #: A vote weighs its distance to minus this power, so that a rare label is not outvoted from afar.
-SHARPNESS = 4
+SHARPNESS = 6
 #: It also weighs its label's size to minus this power.
-BALANCE = 0.5
+BALANCE = 0.4
 
 
 @dataclass(frozen=True, eq=False)

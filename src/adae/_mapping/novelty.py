@@ -32,12 +32,13 @@ N_AXES, N_TYPES, ROWS_PER_GROUP = 24, 16, 16
 SHIFT_QUANTILE = 0.7
 #: A shift is believed as far as distinct populations share it: up to this many times their variance.
 SHIFT_SUPPORT = 8.0
+#: A slope is halved for a gene that varies this much, relative to the mean gene.
+SLOPE_PRIOR = 0.5
 USUAL_QUANTILE = 0.9
-#: Novelty is one half at this many times the usual misfit: among the genes, and in the embedding.
-HALF_NOVEL = np.array([2.0, 6.0])
-STEEPNESS = 4
-#: One misplaced group may be a rare type; a batch that is misplaced throughout counts this much more.
-WHOLE_BATCH = 3.0
+#: Novelty is one half at this many times the usual misfit.
+HALF_NOVEL, STEEPNESS = 2.0, 4
+#: One row's misplacement in the embedding varies more than its misfit among the genes, and counts less.
+ROW_WEIGHTS = np.array([1, 1 / 3])
 
 
 class Groups(NamedTuple):
@@ -113,7 +114,7 @@ class Reference:
         n_levels: int,
         rng: np.random.Generator,
     ) -> tuple[Groups, np.ndarray, np.ndarray]:
-        """The groups of a sample, each group's misfit, and that of each level as a whole."""
+        """The groups of a sample, each group's misfit, and each level's misplacement as a whole."""
         is_present = gene_means(with_values(values, np.isnan(stored_values(values)).astype(np.float32))) < 0.5
         scaled = inside = Deviations.around(values, gene_means(values), self.weight * is_present)
         if np.ptp(levels):
@@ -131,38 +132,40 @@ class Reference:
         spread = (group_means(scaled.squared_lengths(), codes) - squared_lengths(scaled.means(codes))) * sizes
         sampling = (spread + spread.sum() / max((sizes - 1).sum(), 1)) / sizes**2
         misfit = self._distances(means + scaled.mean * scaled.weight, sampling, sizes, is_present)
-        parts, by_level = renumber(codes, levels), np.zeros((n_levels, 2))
+        parts, by_level = renumber(codes, levels), np.zeros(n_levels)
         scatter = squared_lengths(embedding - group_means(embedding, codes)[codes]).mean() / group_sizes(
             parts
         )
         by_row = self._misplacement(group_means(embedding, parts))[parts] - scatter
-        by_level[levels, 1] = WHOLE_BATCH * group_medians(by_row, levels)
+        by_level[levels] = group_medians(by_row, levels)
         return groups, np.c_[misfit, self._misplacement(group_means(embedding, codes))], by_level
 
     def _distances(
         self, profiles: np.ndarray, sampling: np.ndarray, sizes: np.ndarray, is_present: np.ndarray
     ) -> np.ndarray:
-        """From each group to the nearest centroid, less depth, sampling noise and a common shift."""
-        centroids = unit_rows((self.centroids + self.mean * self.weight) * is_present)
+        """From each group to the nearest centroid, less depth, sampling noise and the batch's effect.
+
+        That effect is a shift and a slope for each gene, since a batch cannot raise what a type lacks.
+        """
+        centroids = moved = unit_rows((self.centroids + self.mean * self.weight) * is_present)
         lengths = np.maximum(squared_lengths(profiles) - sampling, sampling) + 1e-12
-        profiles, shift = profiles / np.sqrt(lengths)[:, None], np.zeros_like(self.mean)
+        profiles, prior = profiles / np.sqrt(lengths)[:, None], SLOPE_PRIOR * centroids.var(axis=0).mean()
         for _ in range(4):
-            matched = centroids[nearest(profiles - shift, centroids)]
-            # Populations feel the shift to different degrees, from none of it to twice as much.
-            gaps = profiles - matched
-            degrees = (gaps @ shift / (shift @ shift + 1e-12)).clip(0, 2)
-            misfit = squared_lengths(gaps - np.outer(degrees, shift)) - sampling / lengths
-            fits = misfit <= np.quantile(misfit, SHIFT_QUANTILE)
-            shift = np.average(gaps, axis=0, weights=sizes * fits)
-            apart = matched - sizes @ matched / sizes.sum()
-            support = SHIFT_SUPPORT * np.average(squared_lengths(apart), weights=sizes)
-            shift *= support / (support + shift @ shift + 1e-12)
+            chosen = nearest(profiles, moved)
+            misfit = squared_lengths(profiles - moved[chosen]) - sampling / lengths
+            weights, matched = sizes * (misfit <= np.quantile(misfit, SHIFT_QUANTILE)), centroids[chosen]
+            weights, gaps = weights / weights.sum(), profiles - matched
+            shift, apart = weights @ gaps, centroids - weights @ matched
+            slopes = weights @ (apart[chosen] * gaps) / (weights @ apart[chosen] ** 2 + prior + 1e-12)
+            shares = sizes / sizes.sum()
+            support = SHIFT_SUPPORT * shares @ squared_lengths(matched - shares @ matched)
+            moved = centroids + (shift + slopes * apart) * support / (support + shift @ shift + 1e-12)
         return misfit
 
     def _misplacement(self, embedding: np.ndarray) -> np.ndarray:
         return squared_lengths(embedding - self.embedded[nearest(embedding, self.embedded)])
 
 
-def as_novelty(misfit: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    excess = (misfit / (usual * HALF_NOVEL)).max(axis=1).clip(0, 1e3) ** STEEPNESS
+def as_novelty(times_usual: np.ndarray) -> np.ndarray:
+    excess = (times_usual / HALF_NOVEL).clip(0, 1e3) ** STEEPNESS
     return (excess / (1 + excess)).astype(np.float32)

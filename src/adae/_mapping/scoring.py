@@ -10,15 +10,14 @@ import torch
 
 from adae._data.rows import Block
 from adae._data.sampling import sample_rows
-from adae._mapping.novelty import ROWS_PER_GROUP, SAMPLE_ROWS, STEEPNESS, Groups, as_novelty
+from adae._mapping.novelty import HALF_NOVEL, ROW_WEIGHTS, ROWS_PER_GROUP, SAMPLE_ROWS, Groups, as_novelty
 from adae._mapping.query import Query
 from adae._model.model import Model, embed_block, judged_genes, projection, reads_levels
-from adae._numerics.linear import CPU, squared_lengths
-from adae._stages.level_shift import LevelShift
-from adae._stages.location_scale import LocationScale
+from adae._numerics.linear import CPU
 
-#: Shuffled counts get a gain of 0.2 to 0.3; other species and a tenth of the depth get 0.4 to 0.7.
-HALF_NOVEL_GAIN = 0.25
+#: Restoring little structure only inflates noise. Shuffled counts get a gain of 0.2 to 0.4, and a tenth of
+#: the depth 0.5 to 0.7.
+HALF_NOVEL_GAIN = 0.3
 #: From a block's values, its embedding, its joint levels and its confounders to its novelty.
 Scorer = Callable[..., np.ndarray]
 
@@ -35,21 +34,17 @@ def embed_and_score(
         values, n_levels = query.source.take(rows), int(survey.levels.max()) + 1
         levels, sampled = survey.levels[rows], [column[rows] for column in codes]
         embedding = embed_block(model, CPU, values, *sampled)
-        groups, *misfits = reference.misfit_of_cells(values, embedding, levels, n_levels, rng)
-        by_group, by_level = (as_novelty(misfit, reference.usual_of_groups) for misfit in misfits)
-        by_level[levels] = np.maximum(by_level[levels], _faintness(model, sampled, len(rows)))
+        groups, misfit, misplacement = reference.misfit_of_cells(values, embedding, levels, n_levels, rng)
+        # A group is judged among the genes alone: in the embedding, known rare types lie far out too.
+        by_group = as_novelty(misfit[:, 0] / reference.usual_of_groups[0])
+        by_level = as_novelty(misplacement / reference.usual_of_groups[1])
+        design = model.design.matrix(sampled, len(rows))
+        gains = np.prod([stage.gains(design) for stage in model.stages], axis=0)
+        faintness = (gains < 1) * as_novelty(HALF_NOVEL * HALF_NOVEL_GAIN / gains)
+        by_level[levels] = np.maximum(by_level[levels], faintness)
         scorer = partial(_score_cells, groups, by_group, by_level)
     device = CPU if survey.rows.is_distributed else device
     return query.source.map(partial(_embed_and_score, model, device, scorer), survey.levels, *codes)
-
-
-def _faintness(model: Model, codes: list[np.ndarray], n_rows: int) -> np.ndarray:
-    """The novelty that a level's gain implies: restoring so little structure only inflates noise."""
-    for stage in model.stages:
-        if isinstance(stage, LevelShift) and stage.log_gain is not None:
-            gains = np.exp(model.design.matrix(codes, n_rows) @ stage.log_gain[:, 0])
-            return (gains < 1) / (1 + (gains / HALF_NOVEL_GAIN) ** STEEPNESS)
-    return np.zeros(n_rows)
 
 
 def _embed_and_score(
@@ -68,7 +63,8 @@ def _score_cells(
     levels: np.ndarray,
     *__: np.ndarray,
 ) -> np.ndarray:
-    return np.maximum(by_group[groups.of(values, levels)], by_level[levels])
+    own = by_group[groups.of(values, levels)]
+    return own + (1 - own) * by_level[levels]
 
 
 def _score_rows(
@@ -76,15 +72,12 @@ def _score_rows(
 ) -> np.ndarray:
     if (reference := model.reference) is None:
         return np.full(len(embedding), np.nan, np.float32)
-    usual = np.tile(reference.usual_of_rows, (len(embedding), 1))
-    if isinstance(first := projection(model), LocationScale):
-        # A row whose level is unknown still has its batch effect, so as much misfit again is usual.
-        variables = model.design.variables
-        effects = np.split(first.location, np.cumsum([variable.width for variable in variables]))
-        for variable, column, effect in zip(variables, codes, effects, strict=False):
-            if variable.levels is not None and (is_unknown := column < 0).any():
-                sizes = [squared_lengths(e).sum() for e in (effect * reference.weight, effect @ first.matrix)]
-                usual[is_unknown] += (
-                    np.array(sizes) * (len(effect) + 1) / max(len(effect) ** 2 - len(effect), 1)
-                )
-    return as_novelty(reference.misfit_of_rows(judged_genes(model, values, codes), embedding), usual)
+    usual, start = np.tile(reference.usual_of_rows, (len(embedding), 1)), 0
+    for variable, column in zip(model.design.variables, codes, strict=False):
+        if variable.levels is not None and (is_unknown := column < 0).any():
+            # A row whose level is unknown still has its batch effect, so as much misfit again is usual.
+            levels = slice(start, start + variable.width)
+            usual[is_unknown] += projection(model).unknown_effect(levels, reference.weight)
+        start += variable.width
+    misfit = reference.misfit_of_rows(judged_genes(model, values, codes), embedding)
+    return as_novelty((ROW_WEIGHTS * misfit / usual).max(axis=1))

@@ -66,7 +66,7 @@ KEYS: dict[Any, dict[str, Any]] = {
     },
     Design: {"variables": [Variable]},
     Variable: {"name": str, "levels": NAMES, "knots": DOUBLES},
-    Projection: _PROJECTION,
+    Projection: _PROJECTION | {"imputation_rounds": int},
     LocationScale: _PROJECTION | {
         "location": FLOATS, "spread": FLOATS, "variance": FLOATS, "limit": FLOATS, "spread_floor": float,
         "axis_variances": FLOATS, "centroids": FLOATS, "classes": NAMES,

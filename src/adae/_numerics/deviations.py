@@ -81,9 +81,9 @@ class Deviations(LinearOperator):
         squares = with_values(self.values, np.square(stored_values(self.values)))
         return squares @ weight - 2 * (self.values @ (offset * weight)) + offset**2 @ weight
 
-    def means(self, codes: np.ndarray) -> np.ndarray:
+    def means(self, codes: np.ndarray, n_codes: int | None = None) -> np.ndarray:
         """A row for each code from 0 up. Rows at -1 are left out."""
-        members = indicator(codes)
+        members = indicator(codes, n_codes)
         if sparse.issparse(self.values):
             # Adding up repeated places takes a third of the time of a product of sparse matrices.
             places = np.repeat(codes.astype(np.int32) + 1, np.diff(self.values.indptr)), self.values.indices

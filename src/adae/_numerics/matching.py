@@ -19,7 +19,7 @@ ONE_WAY_TRUST = 0.1
 # More batches than this are merged into groups of like ones, which keeps matching linear in the batches.
 MAX_GROUPS = 24
 # A pair between two groups must agree at least this well, relative to their better pairs.
-STRICTNESS, SHIFT_STRICTNESS, MIN_AGREEMENT = 0.65, (0.55, 0.8), 0.2
+STRICTNESS, SHIFT_STRICTNESS, MIN_AGREEMENT = 0.65, (0.55, 0.8), 0.45
 SHIFT_ROUNDS, SHIFT_ROWS = 3, 1500
 QUERY_ROWS = 512
 N_WALKS = 7

@@ -55,7 +55,7 @@ def place(
 ) -> Placement:
     """Fit each level as a shift plus a gain times the centroids, from three starts, and keep the best.
 
-    The gain is under 1 where a batch is shallow, lacks genes or is of another species; without it such a
+    The gain is under 1 where a batch is shallow or of another species; without it such a
     batch would settle on a few central centroids. `allowed` is a mask of rows by centroids. A level
     that helped to form the centroids has a gain of 1.
     """

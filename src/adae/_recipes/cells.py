@@ -61,12 +61,12 @@ class Parameters:
     #: The axes' variances are evened out by this power in an atlas, and not at all in noisy data.
     evening: float = 0.2
     matched_shift: bool = True
-    whitening: float = 4.0
+    whitening: float = 6.0
     training_rows: int = 5000
-    metric: float = 0.75
+    metric: float = 0.9
     #: Steps without labels, and with them.
     metric_steps: tuple[int, int] = (50, 100)
-    input_noise: float = 0.9
+    input_noise: float = 0.7
     #: The cold term keeps close populations apart, and the warm one keeps each compact.
     temperatures: dict[float, float] = field(default_factory=lambda: {0.12: 0.15, 0.8: 1.5})
     correction_rows: int = 16_000
@@ -114,7 +114,7 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
 
     shifted, points = (apply(shift, tensor(part.values), part.slots) for part in (sample, training))
     own = replace(training, values=points[:, :n_own].numpy())
-    weight = parameters.metric * features.smoothing * min(FEW_CELLS / n_cells, 1)
+    weight = parameters.metric * min(FEW_CELLS / n_cells, 1)
     stages, history = _metric_learning(own, pairs, groups, guidance, weight, parameters)
     embedding = apply(stages, shifted[:, :n_own], sample.slots)
     correction = _soft_correction(sample, embedding.numpy(), n_cells, parameters)

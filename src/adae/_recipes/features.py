@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 
 from adae._data.rows import Block
 from adae._numerics.deviations import Deviations
@@ -10,10 +11,11 @@ from adae._numerics.linear import kmeans, principal_axes, unit_rows
 from adae._runtime import in_parallel
 from adae._stages.projection import Projection
 
-N_LOADINGS = 48
+N_LOADINGS, IMPUTATION_ROUNDS = 48, 3
 #: Plain principal axes are found on at most this many rows; the centroids use them all.
 AXIS_ROWS = 20_000
-SMOOTHED_AXES = (6, 10)
+#: Half of the real clusters agree with themselves at about this z-score; the rest cannot be told from noise.
+SIGNAL_SCORE = 2.5
 
 
 def cluster_genes(scaled: Deviations, n_clusters: int | None, rng: np.random.Generator) -> np.ndarray:
@@ -35,15 +37,21 @@ class Features:
         self._share = (np.bincount(self.clusters) ** -0.5).astype(np.float32)[self.clusters]
         self.scaled = scaled if (self._share == 1).all() else scaled.summed(self.clusters, self._share)
         self.axes = principal_axes(_some_rows(self.scaled, rng), n_axes, rng)
+        self._plain = self.axes.first(n_axes).directions
 
-    def projection(self, rotation: np.ndarray) -> Projection:
-        weight = self._genes.weight * self._share
-        return Projection(mean=self._genes.mean, weight=weight, clusters=self.clusters, rotation=rotation)
+    def projection(self, rotation: np.ndarray, imputation_rounds: int = IMPUTATION_ROUNDS) -> Projection:
+        return Projection(
+            mean=self._genes.mean,
+            weight=self._genes.weight * self._share,
+            clusters=self.clusters,
+            rotation=rotation,
+            imputation_rounds=imputation_rounds,
+        )
 
     def components(self) -> Projection:
         """Principal components with an overall spread of one."""
         directions, variances = self.axes.first(self._n_axes)
-        return self.projection(directions / np.sqrt(variances.mean()))
+        return self.projection(directions / np.sqrt(variances.mean()), 0)
 
     def plain_axes(self, n_axes: int) -> np.ndarray:
         rows = _some_rows(self.scaled, self._rng)
@@ -55,42 +63,39 @@ class Features:
         """Replace the axes by those of the genes' means in clusters of `n_rows` under this `rotation`.
 
         Averaging removes the noise that hides fine types from a plain PCA, and every cluster of `full_size`
-        weighs the same, which favours the rare.
+        weighs the same, which favours the rare. But a cluster of noise has a mean too, and an axis towards
+        it would make it a clump. So a mean leaves the plain axes only as far as its two halves agree.
         """
-        scaled = _some_rows(self.scaled, self._rng, n_rows)
+        scaled, plain = _some_rows(self.scaled, self._rng, n_rows), self._plain
         directions = unit_rows(scaled @ rotation)
 
-        def centroids(rng: np.random.Generator) -> np.ndarray:
+        def centroids(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             codes = kmeans(directions, n_centroids, rng, spherical=True)
-            weights = np.sqrt(np.minimum(np.bincount(codes) / full_size, 1), dtype=np.float32)
-            return scaled.means(codes) * weights[:, None]
+            halves, n_halves = 2 * codes + codes.argsort(kind="stable").argsort() % 2, 2 * codes.max() + 2
+            sizes = np.bincount(halves, minlength=n_halves).astype(np.float32).reshape(-1, 2)
+            totals, off = sizes.sum(axis=1, keepdims=True), scaled.means(halves, n_halves)
+            off -= (along := off @ plain) @ plain.T
+            standardised = off * np.sqrt(sizes.reshape(-1, 1))
+            by_chance = np.linalg.norm(np.square(standardised).mean(axis=0)) + 1e-20
+            agreement = np.einsum("ij,ij->i", standardised[::2], standardised[1::2]) / by_chance
+            weights = sizes / np.sqrt(totals * totals.clip(full_size))
+            along, off = (weights[:, :1] * part[::2] + weights[:, 1:] * part[1::2] for part in (along, off))
+            return along, off, agreement
 
-        found = np.vstack(list(in_parallel(centroids, self._rng.spawn(n_runs))))
-        self.axes = principal_axes(found, self._n_axes, self._rng, self.axes.directions, n_rounds=2)
-
-    @property
-    def _noise(self) -> float:
-        """The variance of the first axis that is left out."""
-        return self.axes.variances[self._n_axes :].max(initial=0)
-
-    @property
-    def smoothing(self) -> float:
-        """How far the rows may be smoothed, from 0 to 1, by the effective number of axes above the noise.
-
-        Where a few axes hold nearly all, neighbours are right as they are, and smoothing would leave a
-        trajectory too thin for diffusion pseudotime.
-        """
-        spreads = np.sqrt(self.axes.variances[: self._n_axes] - self._noise)
-        return float(np.interp(spreads.sum() ** 2 / (spreads @ spreads + 1e-12), SMOOTHED_AXES, [0, 1]))
+        found = in_parallel(centroids, self._rng.spawn(n_runs))
+        along, off, agreement = map(np.concatenate, zip(*found, strict=True))
+        means = along @ plain.T + _chance_of_signal(agreement)[:, None] * off
+        self.axes = principal_axes(means, self._n_axes, self._rng, self.axes.directions, n_rounds=2)
 
     def denoised(self, evening: float, shrinkage: float) -> np.ndarray:
         """The axes, each shrunk by the share of its variance that is noise, and evened out by a power.
 
-        Where little stands above the noise, little is shrunk: a faint gradient would fall into islands.
+        Where little stands above the noise, little is shrunk: the few axes left would fall into islands.
         """
         directions, variances = self.axes.first(self._n_axes)
-        noise = self._noise * shrinkage * self.smoothing * max(1 - self._noise / variances.mean(), 0) ** 0.5
-        return directions * (1 - noise / variances) * (variances / variances[0]) ** -evening
+        noise = self.axes.variances[self._n_axes :].max(initial=0)
+        noise *= max(1 - noise / variances.mean(), 0) ** 0.5
+        return directions * (1 - shrinkage * noise / variances) * (variances / variances[0]) ** -evening
 
 
 def uncorrected_components(
@@ -100,6 +105,13 @@ def uncorrected_components(
     scaled = Deviations.standardised(values[fitted], floor)
     axes = principal_axes(_some_rows(scaled, rng), n_axes, rng).first(n_axes)
     return Deviations.around(values, scaled.mean, scaled.weight) @ axes.directions
+
+
+def _chance_of_signal(scores: np.ndarray) -> np.ndarray:
+    """The posterior of each z-score in a mixture of noise and signal, at the likeliest share of signal."""
+    odds = (1 + np.exp(SIGNAL_SCORE * (scores.astype(float).clip(max=20) - SIGNAL_SCORE / 2))) / 2
+    share = minimize_scalar(lambda share: -np.log1p(share * (odds - 1)).sum(), bounds=(0, 1)).x
+    return (share * odds / (1 + share * (odds - 1))).astype(np.float32)
 
 
 def _some_rows(scaled: Deviations, rng: np.random.Generator, n_rows: int = AXIS_ROWS) -> Deviations:

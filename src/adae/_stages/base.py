@@ -84,6 +84,10 @@ class Stage:
         """This stage with the unseen levels added, from their rows as they reach it."""
         return self
 
+    def gains(self, design: sparse.csr_array) -> np.ndarray:
+        """For each row, the share of the reference's signal that this stage found its levels to have."""
+        return np.ones(design.shape[0])
+
     def on(self, device: torch.device, name: str) -> Tensor:
         """An array of this stage, moved to the device once."""
         if (device, name) not in self._tensors:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 from torch import Tensor
 
 from adae._numerics.effects import Regression, widen
@@ -35,6 +36,9 @@ class LevelShift(Stage):
             if self.log_gain is None
             else values / slots.look_up(self.on(values.device, "log_gain")).exp()
         )
+
+    def gains(self, design: sparse.csr_array) -> np.ndarray:
+        return super().gains(design) if self.log_gain is None else np.exp(design @ self.log_gain[:, 0])
 
     def first(self, n_features: int) -> Self:
         return replace(self, location=self.location[:, :n_features], centroids=self.centroids[:, :n_features])

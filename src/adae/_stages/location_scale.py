@@ -52,6 +52,11 @@ class LocationScale(Projection):
         adjusted = (tensor(dense(values) - self.mean, device) - location) * scale
         return adjusted.nan_to_num().clamp(-self.on(device, "limit"), self.on(device, "limit"))
 
+    def unknown_effect(self, levels: slice, weight: np.ndarray) -> np.ndarray:
+        effects, n_levels = self.location[levels], levels.stop - levels.start
+        sizes = np.array([np.square(part).sum() for part in (effects * weight, effects @ self.matrix)])
+        return sizes * (n_levels + 1) / max(n_levels**2 - n_levels, 1)
+
     def extended(self, values: Block, unseen: Unseen) -> Self:
         location, spread = (widen(part, unseen.is_new) for part in (self.location, self.spread))
         deviations = dense(values) - self.mean - unseen.design @ location

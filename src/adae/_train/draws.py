@@ -21,16 +21,17 @@ def epochs(rows: np.ndarray, n_steps: int, size: int, rng: np.random.Generator) 
 def neighbour_pairs(
     pairs: Pairs, features: np.ndarray, n_steps: int, size: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """Steps by 2 by `size`: anchors and their neighbours in the same group.
+    """Steps by 2 by `size`: anchors and their neighbours, in their own group or matched in another.
 
     Rows in thin regions are drawn more often; otherwise the largest populations would take up the sphere.
     """
     directions = unit_rows(features)
     similarity = directions @ directions[rng.permutation(len(features))[:500]].T
     rarity = np.exp((similarity.clip(max=0.95) - 1) / 0.15).mean(axis=1, dtype=np.float64) ** -RARITY_POWER
-    weights = pairs.within_weights * rarity[pairs.within[0]]
+    links = np.c_[pairs.within, pairs.between]
+    weights = np.r_[pairs.within_weights, pairs.between_weights] * rarity[links[0]]
     drawn = rng.choice(len(weights), (n_steps, size), p=weights / weights.sum())
-    return pairs.within[:, drawn].swapaxes(0, 1)
+    return links[:, drawn].swapaxes(0, 1)
 
 
 def triplets(
