@@ -4,8 +4,10 @@ import pytest
 from anndata import AnnData
 from scipy import sparse
 from sklearn.decomposition import PCA
+from support import annotated
 
 import adae
+from adae._data.groups import group_means
 from adae._metrics import neighbours, structure
 
 
@@ -196,6 +198,17 @@ def test_one_lost_type_of_the_pancreas_is_found_and_named():
     row = adae.tl.audit(adata, "batch", label="label", use_rep="merged").iloc[0]
     assert row["verdict"] == "over-corrected" and row["reason"].startswith("'quiescent_stellate' lost")
     assert row["reason"].count("lost") == 1 and row["label_kept"] > 0.9
+
+
+def test_a_tight_type_moved_into_a_loose_one_is_lost_although_its_neighbours_are_its_own():
+    rng, kind = np.random.default_rng(0), np.repeat([0, 1, 2], [300, 200, 60])
+    noise = rng.normal(size=(560, 20)) * np.where(kind == 2, 0.3, 1)[:, None]
+    adata = annotated(np.zeros((560, 1)), batch=rng.choice(["a", "b"], 560), label=np.array([*"xyz"])[kind])
+    adata.obsm["X_pca"] = noise + 8 * np.eye(20)[kind]
+    adata.obsm["merged"] = noise - group_means(noise, kind)[kind] + 8 * np.eye(20)[kind % 2]
+    row = adae.tl.audit(adata, "batch", label="label", use_rep="merged").iloc[0]
+    assert row["verdict"] == "over-corrected" and row["reason"].startswith("'z' lost")
+    assert row["reason"].count("lost") == 1
 
 
 @pytest.mark.parametrize("is_seen", [False, True])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from scipy.spatial.distance import cdist
 from scipy.stats import rankdata
 from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
@@ -50,7 +51,8 @@ def separation(
     # Making batches look alike takes away the part of a label that lies between them, and no more than that.
     share_left = np.clip(_ratio(linear, linear_inside), _ratio(variance_inside, variance), 1)
     within = np.maximum(_purity(inside, groups, labels, N_NEIGHBOURS), linear_inside) * share_left
-    overall = np.fmax(_purity(anywhere, everyone, labels, 1), linear)
+    as_a_cluster = np.minimum(_purity(anywhere, everyone, labels, 1), _outside_larger(points, labels))
+    overall = np.fmax(as_a_cluster, linear)
     return np.fmin(overall, within).clip(0, 1)
 
 
@@ -86,6 +88,18 @@ def _purity(around: np.ndarray, groups: np.ndarray, labels: np.ndarray, min_rows
     chance, has_choice = _ratio(n_alike, n_others), (n_alike > 0) & (n_alike < n_others)
     purity = group_means(_ratio(share - chance, 1 - chance), labels, has_choice * 1.0)
     return np.where(np.bincount(labels, has_choice) >= min_rows, purity, np.nan)
+
+
+def _outside_larger(points: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """How far each label's rows keep to their side of the nearest larger label, chance being 0.
+
+    Neighbours miss a tight population that was moved into a loose one: its rows are still each other's.
+    """
+    means, sizes = group_means(points, labels), np.bincount(labels)
+    distances = np.where(sizes > sizes[:, None], cdist(means, means), np.inf)
+    own, host = means[labels], means[distances.argmin(axis=1)][labels]
+    is_outside = np.einsum("ij,ij->i", points - (own + host) / 2, own - host) > 0
+    return np.where(sizes < sizes.max(), 2 * group_means(is_outside, labels) - 1, 1)
 
 
 def _explained(points: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
