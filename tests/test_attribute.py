@@ -64,6 +64,8 @@ def test_attributions_sum_to_the_change_in_the_embedding(kind, options):
     if kind == "bulk":
         adata.X[::2, :5] = np.nan
     fit(adata, **options)
+    if kind == "single_cell":
+        adata = adae.tl.transform(adata[:, 40:], adata, copy=True)
     place, batch = np.arange(adata.n_obs), adata.obs["batch"] == "batch_1"
     one, other = (place[batch & (adata.obs["label"] == label)][0] for label in ("label_0", "label_1"))
     signed = adae.tl.attribute_difference(adata, place == one, place == other)

@@ -49,8 +49,7 @@ def expected_gradients(
     """For each latent dimension, rows by genes: attributions that sum to the change from the baselines.
 
     `values` are log-scale rows of the used genes, and `baselines` holds another for each. A row's
-    `confounders` stay fixed along its path, and its imputed genes get no share. With `one_axis`, the only
-    dimension is the mean change.
+    `confounders` stay fixed along its path. With `one_axis`, the only dimension is the mean change.
     """
     captum, project = import_extra("captum.attr", "explain"), projection(model)
     slots = Slots.of(model.design, confounders, len(values))
@@ -71,6 +70,6 @@ def expected_gradients(
         n_dimensions = encode(ends, *slots).shape[1]
     for dimension in range(n_dimensions):
         gradients = integrator.attribute(ends, starts, dimension, tuple(slots), n_steps=n_steps)
-        gradients = gradients.detach().float().numpy()
+        gradients = project.with_imputed(gradients.detach().float(), values, are_gradients=True).numpy()
         by_cluster = gradients if project.rotation is None else gradients @ project.rotation.T
         yield change * project.weight * by_cluster[:, project.clusters]

@@ -37,8 +37,8 @@ SLOPE_PRIOR = 0.5
 USUAL_QUANTILE = 0.9
 #: Novelty is one half at this many times the usual misfit.
 HALF_NOVEL, STEEPNESS = 2.0, 4
-#: One row's misplacement in the embedding varies more than its misfit among the genes, and counts less.
-ROW_WEIGHTS = np.array([1, 1 / 3])
+#: Misplacement in the embedding counts less than misfit among the genes: known rare types lie far out too.
+WEIGHTS = np.array([1, 1 / 3])
 
 
 class Groups(NamedTuple):

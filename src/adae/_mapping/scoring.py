@@ -10,7 +10,7 @@ import torch
 
 from adae._data.rows import Block
 from adae._data.sampling import sample_rows
-from adae._mapping.novelty import HALF_NOVEL, ROW_WEIGHTS, ROWS_PER_GROUP, SAMPLE_ROWS, Groups, as_novelty
+from adae._mapping.novelty import HALF_NOVEL, ROWS_PER_GROUP, SAMPLE_ROWS, WEIGHTS, Groups, as_novelty
 from adae._mapping.query import Query
 from adae._model.model import Model, embed_block, judged_genes, projection, reads_levels
 from adae._numerics.linear import CPU
@@ -35,8 +35,7 @@ def embed_and_score(
         levels, sampled = survey.levels[rows], [column[rows] for column in codes]
         embedding = embed_block(model, CPU, values, *sampled)
         groups, misfit, misplacement = reference.misfit_of_cells(values, embedding, levels, n_levels, rng)
-        # A group is judged among the genes alone: in the embedding, known rare types lie far out too.
-        by_group = as_novelty(misfit[:, 0] / reference.usual_of_groups[0])
+        by_group = as_novelty((WEIGHTS * misfit / reference.usual_of_groups).max(axis=1))
         by_level = as_novelty(misplacement / reference.usual_of_groups[1])
         design = model.design.matrix(sampled, len(rows))
         gains = np.prod([stage.gains(design) for stage in model.stages], axis=0)
@@ -80,4 +79,4 @@ def _score_rows(
             usual[is_unknown] += projection(model).unknown_effect(levels, reference.weight)
         start += variable.width
     misfit = reference.misfit_of_rows(judged_genes(model, values, codes), embedding)
-    return as_novelty((ROW_WEIGHTS * misfit / usual).max(axis=1))
+    return as_novelty((WEIGHTS * misfit / usual).max(axis=1))

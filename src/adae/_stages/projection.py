@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from scipy import sparse
 from torch import Tensor
 
@@ -53,21 +54,28 @@ class Projection(Stage):
             features = matmul(self.deviations(whole, slots), self.on(device, "matrix"))
         else:
             features = sparse_product(whole, self.on(device, "matrix")).sub_(self.on(device, "offset"))
-        if self.imputation_rounds and whole is not values:
-            self._impute(features, with_values(values, np.isnan(stored_values(values))))
-        return features
+        return features if whole is values else self.with_imputed(features, values)
 
-    def _impute(self, features: Tensor, is_missing: Block) -> None:
-        """Without this, an axis shrinks by the share of its genes that a panel lacks, and no two alike."""
-        genes, device = np.flatnonzero(is_missing.sum(axis=0)), features.device
-        loadings, matrix = tensor(self.loadings[:, genes], device), tensor(self.matrix[genes], device)
-        height = BLOCK_VALUES // len(genes) + 1
+    def with_imputed(self, features: Tensor, values: Block, *, are_gradients: bool = False) -> Tensor:
+        """Adds what the NaN in `values` are predicted to hold; for gradients, the transposed map.
+
+        Without it, each axis shrinks by the share of its genes that a panel lacks, and no two alike.
+        """
+        is_missing = with_values(values, np.isnan(stored_values(values)))
+        if not self.imputation_rounds or not len(genes := np.flatnonzero(is_missing.sum(axis=0))):
+            return features
+        there, back = self.loadings[:, genes], self.matrix[genes]
+        maps = [
+            tensor(part, features.device) for part in ((back.T, there.T) if are_gradients else (there, back))
+        ]
+        parts, height = [], BLOCK_VALUES // len(genes) + 1
         for start in range(0, len(features), height):
-            mask = tensor(dense(is_missing[start : start + height][:, genes]), device)
+            mask = tensor(dense(is_missing[start : start + height][:, genes]), features.device)
             measured = imputed = features[start : start + height]
             for _ in range(self.imputation_rounds):
-                imputed = measured + matmul(matmul(imputed, loadings).mul_(mask), matrix)
-            measured.copy_(imputed)
+                imputed = measured + matmul(matmul(imputed, maps[0]).mul_(mask), maps[1])
+            parts.append(imputed)
+        return torch.cat(parts)
 
     def deviations(self, values: Block, slots: Slots) -> Tensor:
         """The centred genes, in which the features are linear."""
