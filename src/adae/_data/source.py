@@ -91,7 +91,7 @@ class Source:
         if is_new:
             _require_likeness(select(aligned, genes.used), genes.detection[genes.used], gaps.sum(axis=0) == 0)
         if gaps.any():
-            message = "Only some of the model's genes (%.0f%%) have values; the rest are imputed."
+            message = "Only some of the model's genes (%d%%) have values; the rest are imputed."
             logger.warning(message, 100 * (1 - gaps.mean(axis=1).max()))
         covered = 1 - (np.array(patterns) @ genes.share / (genes.share.sum() or 1))[pattern].clip(max=0.99)
         bases, gains = genes.scale.by_level(survey, shared, covered)

@@ -42,8 +42,10 @@ STAGES = {
     "linear_map": LinearMap,
     "label_guide": LabelGuide,
 }
-_PROJECTION = {"mean": FLOATS, "weight": FLOATS, "clusters": INTEGERS, "rotation": FLOATS}
 # fmt: off
+_PROJECTION = {
+    "mean": FLOATS, "weight": FLOATS, "clusters": INTEGERS, "rotation": FLOATS, "imputation_rounds": int,
+}
 #: For each class, its keys and their kinds. `[kind]` is a sequence, and `{str: kind}` a mapping.
 KEYS: dict[Any, dict[str, Any]] = {
     dict: {
@@ -66,7 +68,7 @@ KEYS: dict[Any, dict[str, Any]] = {
     },
     Design: {"variables": [Variable]},
     Variable: {"name": str, "levels": NAMES, "knots": DOUBLES},
-    Projection: _PROJECTION | {"imputation_rounds": int},
+    Projection: _PROJECTION,
     LocationScale: _PROJECTION | {
         "location": FLOATS, "spread": FLOATS, "variance": FLOATS, "limit": FLOATS, "spread_floor": float,
         "axis_variances": FLOATS, "centroids": FLOATS, "classes": NAMES,

@@ -63,7 +63,7 @@ class Parameters:
     matched_shift: bool = True
     whitening: float = 6.0
     training_rows: int = 5000
-    metric: float = 0.9
+    metric: float = 0.75
     #: Steps without labels, and with them.
     metric_steps: tuple[int, int] = (50, 100)
     input_noise: float = 0.7
