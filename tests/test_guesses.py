@@ -170,3 +170,14 @@ def test_true_zeros_stay_zeros_beside_a_gap_of_nan():
     batch[:, :40], batch[:, 95:] = np.nan, 0
     detection = np.r_[np.full(95, 0.9), np.full(5, 0.2)]
     np.testing.assert_array_equal(absent_genes(batch, detection, detection), np.arange(100) < 40)
+
+
+def test_refusals_of_a_scale_name_the_batches_on_both_sides_and_the_negative_code():
+    adata = cells()
+    is_odd = (adata.obs["batch"] == "b1").to_numpy()
+    mixed = annotated(np.where(is_odd[:, None], np.log1p(adata.X), adata.X), batch=adata.obs["batch"].values)
+    with pytest.raises(ValueError, match=r"'b0'.*'b2' look like counts.*'b1' look like log"):
+        quick(mixed)
+    adata.X[5, 5] = -999
+    with pytest.raises(ValueError, match="negative, such as -999"):
+        quick(adata)

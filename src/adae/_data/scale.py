@@ -116,15 +116,18 @@ class Scale:
                 f"reference was prepared, or choose the matching layer with {option('layer')}."
             )
         if not self.is_given and odd:
+            others = "; ".join(survey.name(level) for level in [k for k in groups if k not in odd][:5])
             raise ValueError(
-                f"Most rows look like {kinds[self.are_counts]}, but those of "
+                f"The rows of {others or 'most batches'} look like {kinds[self.are_counts]}, but those of "
                 f"{'; '.join(map(survey.name, odd[:5]))} look like {kinds[not self.are_counts]} (non-zero "
                 f"values from {_span(groups[odd[0]])}). Bring all batches to one scale."
             )
         if self.total is not None and survey.n_negative:
+            lowest = np.nanmin(stored_values(survey.sample), initial=0)
+            example = f", such as {lowest:.6g}" if lowest else ""
             raise ValueError(
-                f"The input is read as counts, but {survey.n_negative} of its values are negative. Set "
-                f"missing values to NaN, or fit with {option('normalize', False)} if these are not counts."
+                f"The input is read as counts, but {survey.n_negative} of its values are negative{example}. "
+                f"Set missing values to NaN, or fit with {option('normalize', False)} if they are not counts."
             )
         value, row, column = survey.extreme
         if not (self.is_given or self.are_counts) and abs(value) > _largest_plausible(sample, survey):
