@@ -8,6 +8,7 @@ import numpy as np
 
 from adae._data.groups import group_means
 from adae._numerics.linear import nearest, squared_lengths, unit_rows
+from adae._runtime import in_parallel
 
 N_ROUNDS = 10
 MIN_GAIN, GAIN_PRIOR = 0.2, 0.05
@@ -53,13 +54,13 @@ def place(
     *,
     is_unseen: bool = True,
 ) -> Placement:
-    """Fit each level as a shift plus a gain times the centroids, from three starts, and keep the best.
+    """Fit each level as a shift plus a gain times the centroids, from a few starts, and keep the best.
 
     The gain is under 1 where a batch is shallow or of another species; without it such a
     batch would settle on a few central centroids. `allowed` is a mask of rows by centroids. A level
     that helped to form the centroids has a gain of 1.
     """
-    means, lengths, found = group_means(points, levels), squared_lengths(centroids), []
+    means, lengths = group_means(points, levels), squared_lengths(centroids)
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(centroids.T, bias=True)).astype(np.float32))
     doubt = np.zeros_like(variances)
     if is_unseen and allowed is None:
@@ -69,8 +70,9 @@ def place(
     narrow = np.sqrt(
         group_means(squared_lengths(points - means[levels]), levels) / (lengths.mean() + typical)
     ).clip(least, 1)
-    for shifts, gains in ((0 * means, np.ones_like(narrow)), (means, narrow), (0 * means, narrow)):
-        weights = np.ones(len(points), np.float32)
+
+    def settle(start: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, ...]:
+        (shifts, gains), weights = start, np.ones(len(points), np.float32)
         for _ in range(N_ROUNDS):
             closeness = (points - shifts[levels]) @ centroids.T - 0.5 * gains[levels, None] * lengths
             centroid = (closeness if allowed is None else np.where(allowed, closeness, -np.inf)).argmax(
@@ -90,6 +92,8 @@ def place(
             shifts = whole - (along * doubt / (doubt + effect + 1e-12)) @ axes.T
         cost = group_means(np.log1p(misfit), levels) + SHIFT_COST * np.log1p(squared_lengths(whole) / typical)
         weights /= group_means(weights, levels)[levels]
-        found.append((cost[levels], centroid, offsets + (shifts - whole)[levels], weights, gains[levels]))
-    costs, *parts = map(np.array, zip(*found, strict=True))
+        return cost[levels], centroid, offsets + (shifts - whole)[levels], weights, gains[levels]
+
+    starts = [(0 * means, np.ones_like(narrow)), (means, narrow), *[(0 * means, narrow)] * is_unseen]
+    costs, *parts = map(np.array, zip(*in_parallel(settle, starts), strict=True))
     return Placement(*(part[costs.argmin(axis=0), np.arange(len(points))] for part in parts))
