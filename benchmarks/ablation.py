@@ -4,6 +4,7 @@ Cells
   scIB total       The audit's, as the mean over four real sets.
   Species mixing   The mixing of labels.py between human and mouse pancreas, fitted by donor.
   Purity           The mean of integration.py's three cases in kang_ifnb.
+  Leiden ARI       That of resolution.py, as the mean over the four sets.
   Seeds            The agreement of resolution.py on the pancreas.
   Types of 60      Those resolved in a simulated atlas of 30,000 cells.
 Cohort
@@ -32,7 +33,7 @@ from common import embed, markdown
 from integration import CASES, purity
 from labels import mixing
 from real_data import bulk, read, single_cell
-from resolution import atlas, resolution, seed_agreement
+from resolution import atlas, leiden, resolution, seed_agreement
 from sklearn.linear_model import RidgeCV
 from sklearn.metrics import silhouette_score
 from sklearn.model_selection import cross_val_score
@@ -54,6 +55,8 @@ CELL_CHANGES = {
     "No shrinkage": {"shrinkage": 0},
     "No matched shift": {"matched_shift": False},
     "No whitening": {"whitening": 0},
+    "No local whitening": {"local_whitening": 0},
+    "No residual axes": {"residual": 0},
     "No adversary": {"contest": cells.PARAMETERS.contest._replace(categorical=0, continuous=0)},
     "No metric loss": {"metric": 0},
     "No soft clusters": {"soft_passes": 0},
@@ -101,6 +104,7 @@ def cell_scorer(folder: Path) -> Scorer:
             "scIB total": np.mean([totals[name](embeddings[name]) for name in sets]),
             "Species mixing": mixing(embeddings[PANCREAS], sets[PANCREAS].obs, "species"),
             "Purity": np.mean([purity(method, sets["kang_ifnb"], case) for case in cases]),
+            "Leiden ARI": np.mean([leiden(sets[name], embeddings[name])["ARI"] for name in sets]),
             "Seeds": seed_agreement(method, sets[PANCREAS], embeddings[PANCREAS]),
             "Types of 60": resolution(embed(method, simulated), simulated.obs)["resolved"],
         }

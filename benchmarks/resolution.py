@@ -7,6 +7,7 @@ rare    The same recall for one real type cut to 30 cells among about 11,000.
 seeds   The share of 30 nearest neighbours that survive another seed and another order of the rows.
 null    One real batch split at random: the share of neighbours that agree between two such splits.
 gaps    One simulated population with a gradient: the k-means silhouette, less that of its PCA.
+leiden  The clusters that scanpy's Leiden finds by default in real data, and their ARI with the labels.
 
 The parts `atlas` and `gaps` are simulated, and need no DATA.
 """
@@ -17,11 +18,12 @@ from pathlib import Path
 import anndata as ad
 import numpy as np
 import pandas as pd
-from common import CELL_METHODS, command_line, embed, neighbours, pca
+import scanpy as sc
+from common import CELL_METHODS, command_line, embed, markdown, neighbours, pca, with_mean
 from real_data import single_cell
 from scipy import sparse
 from sklearn.cluster import KMeans
-from sklearn.metrics import silhouette_score
+from sklearn.metrics import adjusted_rand_score, silhouette_score
 from sklearn.neighbors import KNeighborsClassifier
 from workloads import logged
 
@@ -34,6 +36,7 @@ REAL = [
     "seqfish_embryo",
 ]
 RARE_TYPES, N_RARE_CELLS = ["B cells", "Dendritic cells", "FCGR3A+ Monocytes"], 30
+CLUSTERED = sorted({*REAL, "cellbench_lines", "cellbench_rnamix", "worm_packer"})
 SEEDS = ["aml_vangalen", "kang_donors", "pancreas_baron_human_mouse"]
 N_GENES, BLOCK_CELLS, RESOLVED_RECALL = 2000, 2000, 0.7
 
@@ -171,6 +174,24 @@ def score_null(folder: Path, method: str, names: list[str] | None) -> dict[str, 
     return scores
 
 
+def leiden(source: ad.AnnData, embedding: np.ndarray) -> dict[str, float]:
+    adata = ad.AnnData(obs=source.obs[[]], obsm={"embedding": np.asarray(embedding)})
+    sc.pp.neighbors(adata, use_rep="embedding")
+    sc.tl.leiden(adata, flavor="igraph", n_iterations=2)
+    labels, clusters = source.obs["label"].astype(str), adata.obs["leiden"]
+    return {
+        "labels": labels.nunique(),
+        "clusters": clusters.nunique(),
+        "ARI": adjusted_rand_score(labels, clusters),
+    }
+
+
+def score_leiden(folder: Path, method: str, names: list[str] | None) -> pd.DataFrame:
+    return with_mean(
+        {name: leiden(a := single_cell(folder, name), embed(method, a)) for name in names or CLUSTERED}
+    )
+
+
 def score_gaps(method: str) -> dict[str, float]:
     rng, n_cells, scores = np.random.default_rng(0), 3000, {}
     base, direction = rng.normal(-1.5, 1.3, N_GENES), (rng.random(N_GENES) < 0.1) * rng.normal(0, 1, N_GENES)
@@ -187,13 +208,22 @@ def score_gaps(method: str) -> dict[str, float]:
 
 
 SIMULATED = {"atlas": score_atlas, "gaps": score_gaps}
-MEASURED = {"real": score_real, "rare": score_rare, "seeds": score_seeds, "null": score_null}
+MEASURED = {
+    "real": score_real,
+    "rare": score_rare,
+    "seeds": score_seeds,
+    "null": score_null,
+    "leiden": score_leiden,
+}
 
 if __name__ == "__main__":
     arguments = command_line(__doc__, CELL_METHODS, SIMULATED | MEASURED, needs_data=False)
     if arguments.data is None and MEASURED.keys() & arguments.parts:
         raise SystemExit(f"The parts {', '.join(MEASURED)} need a data folder as the first argument.")
     for part in arguments.parts or (SIMULATED | MEASURED if arguments.data else SIMULATED):
+        if part == "leiden":
+            print(markdown(score_leiden(arguments.data, arguments.method, arguments.sets), part), flush=True)
+            continue
         if part in SIMULATED:
             scores = SIMULATED[part](arguments.method)
         else:

@@ -24,7 +24,7 @@ def test_the_main_job_mixes_batches_and_keeps_cell_types(capsys):
     adata = adae.datasets.pancreas()
     assert adae.tl.fit(adata, confounder="batch") is None
     embedding = adata.obsm["X_adae"]
-    assert embedding.shape == (adata.n_obs, 24)
+    assert embedding.shape == (adata.n_obs, 40)
     assert same_share(embedding, adata.obs["label"]).mean() > 0.9
     assert same_share(embedding, adata.obs["batch"]).mean() < 0.55
     assert set(adata.uns["adae"]["history"]["joint"]) == {"reconstruction", "adversary"}
@@ -94,6 +94,7 @@ def test_layer_obsm_key_and_copy():
         ({"method": "harmony"}, "method must be"),
         ({"method": "metcc"}, "label="),
         ({"label": "label", "preset": "paper"}, "guides the default"),
+        ({"label": ["label", "batch"]}, "Name one obs column"),
         ({"protect": "batch"}, "both"),
         ({"strength": -1}, "strength"),
         ({"n_latent": 0}, "n_latent"),

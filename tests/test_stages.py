@@ -3,7 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
+import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import sparse
@@ -20,12 +22,14 @@ from adae._data.groups import group_means, indicator
 from adae._data.rows import dense
 from adae._numerics import matching
 from adae._numerics.effects import Regression
+from adae._numerics.linear import within_cluster_whitening
 from adae._recipes import cells as cell_recipe
 from adae._recipes import cohort as cohort_recipe
 from adae._recipes import paper
 from adae._recipes.fitting import RECIPES
-from adae._stages.base import Slots, apply
+from adae._stages.base import Slots, apply, unwrapped
 from adae._stages.linear_map import LinearMap, damping
+from adae._stages.residual_axes import residual_map
 from adae._stages.soft_clusters import SoftClusters
 
 
@@ -164,7 +168,7 @@ def test_a_clean_trajectory_is_not_drawn_too_thin_for_diffusion_pseudotime(traje
 
 def test_soft_clusters_remove_an_effect_that_differs_between_types():
     adata = cells(1500, effect=0.8)
-    quick(adata)
+    quick(adata, n_latent=24)
     before, after = (same_share(points, adata.obs["batch"]).mean() for points in up_to(adata, SoftClusters))
     assert after < before - 0.1
 
@@ -176,7 +180,7 @@ def test_damping_shortens_the_directions_in_which_levels_differ_and_no_other():
     assert lengths[0] < 0.6 * lengths.max() and lengths[1:].min() > 0.95 * lengths.max()
     adata = adae.datasets.pancreas()
     quick(adata)
-    (stage,) = [s for s in adae.Model.from_anndata(adata).stages if isinstance(s, LinearMap)]
+    (stage,) = [s for s in unwrapped(adae.Model.from_anndata(adata).stages) if isinstance(s, LinearMap)]
     assert np.linalg.cond(stage.matrix) > 1.25
 
 
@@ -201,6 +205,51 @@ def test_a_single_population_is_not_cut_into_islands():
     plain = PCA(30, random_state=0).fit_transform(np.log1p(adata.X / adata.X.sum(axis=1)[:, None] * 1e4))
     is_shallow = depth[:, 0] < np.median(depth)
     assert same_share(ours, is_shallow).mean() < same_share(plain, is_shallow).mean() + 0.05
+
+
+def test_residual_axes_keep_graph_clustering_from_cutting_up_cell_types(without):
+    adata, scores = adae.datasets.pancreas(), []
+    for embedding in (embed(adata), without(adata, cell_recipe, residual=0)):
+        graph, codes = nx.Graph(kneighbors_graph(embedding, 15)), np.zeros(adata.n_obs, int)
+        for code, members in enumerate(nx.community.louvain_communities(graph, seed=0)):
+            codes[list(members)] = code
+        scores.append(adjusted_rand_score(adata.obs["label"], codes))
+    assert scores[0] > scores[1] + 0.04
+
+
+def test_residual_axes_are_rid_of_what_a_batch_adds_within_a_type():
+    adata = adae.datasets.pancreas()
+    quick(adata)
+    model = adae.Model.from_anndata(adata)
+    projection, shift, stage, *_ = model.stages
+    values = model.genes.scale.apply(adata.X)[:, model.genes.used]
+    slots = Slots.of(model.design, [pd.factorize(adata.obs["batch"], sort=True)[0]], adata.n_obs)
+    ours, plain = (
+        same_share(apply([projection, shift, last], values, slots)[:, 24:], adata.obs["batch"]).mean()
+        for last in (stage, replace(stage, correction=()))
+    )
+    assert ours < plain - 0.05
+
+
+def test_one_dominant_residual_does_not_become_two_islands():
+    rng = np.random.default_rng(0)
+    embedding, extra = rng.standard_normal((2, 2000, 8), np.float32)
+    extra[:, 0] *= 30
+    residuals = (np.c_[embedding, extra + 5 * embedding] @ residual_map(embedding, extra + 5 * embedding))[
+        :, 8:
+    ]
+    np.testing.assert_allclose(np.cov(np.c_[embedding, residuals].T)[8:], np.eye(16)[8:], atol=0.05)
+
+
+def test_local_whitening_shortens_a_gradient_within_types_and_not_what_parts_them(monkeypatch):
+    rng, codes = np.random.default_rng(0), np.arange(600) % 2
+    points = rng.normal(size=(600, 10)) * np.r_[5, np.ones(9)]
+    points[:, 1] += 20 * codes
+    lengths = within_cluster_whitening(points, codes, 1).diagonal()
+    assert lengths[0] < 0.5 * lengths[1] and lengths[1] > 0.95 * lengths.max()
+    monkeypatch.setattr(cell_recipe, "within_cluster_whitening", lambda *_: np.diag(np.arange(24) > 0))
+    quick(adata := cells())
+    assert not adata.uns["adae"]["stages"]["0"]["rotation"][:, 0].any()
 
 
 def population(n_cells, rng, n_rare=0):
@@ -330,3 +379,8 @@ def test_cluster_genes_gives_the_clusters_of_the_fit(make, confounder):
     quick(adata, confounder, n_clusters=20)
     adae.pp.cluster_genes(adata, 20, confounder=confounder)
     assert adjusted_rand_score(adata.var["gene_cluster"], adata.uns["adae"]["stages"]["0"]["clusters"]) == 1
+
+
+def test_cluster_genes_refuses_a_key_that_could_not_be_saved():
+    with pytest.raises(ValueError, match="'/'"):
+        adae.pp.cluster_genes(cohort(), key_added="a/b")

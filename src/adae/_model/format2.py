@@ -23,6 +23,7 @@ from adae._stages.level_shift import LevelShift
 from adae._stages.linear_map import Erasure, LinearMap
 from adae._stages.location_scale import LocationScale
 from adae._stages.projection import Projection
+from adae._stages.residual_axes import ResidualAxes
 from adae._stages.soft_clusters import SoftClusters
 from adae._stages.sphere import Sphere
 from adae._train.networks import Network
@@ -38,6 +39,7 @@ STAGES = {
     "erasure": Erasure,
     "encoder": Encoder,
     "sphere": Sphere,
+    "residual_axes": ResidualAxes,
     "soft_clusters": SoftClusters,
     "linear_map": LinearMap,
     "label_guide": LabelGuide,
@@ -83,6 +85,9 @@ KEYS: dict[Any, dict[str, Any]] = {
         "is_residual": bool,
     },
     Sphere: {"softness": float},
+    ResidualAxes: {
+        "stages": [Stage], "n_extra": int, "residuals": FLOATS, "radius": float, "correction": [Stage],
+    },
     SoftClusters: {"centres": FLOATS, "means": FLOATS, "shifts": FLOATS, "softness": float},
     LinearMap: {"matrix": FLOATS},
     LabelGuide: {

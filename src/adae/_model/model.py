@@ -19,9 +19,8 @@ from adae._mapping.annotation import Annotation
 from adae._mapping.novelty import Reference
 from adae._model import files, format2
 from adae._options import Settings
-from adae._stages.base import Slots, Stage, apply
+from adae._stages.base import Slots, Stage, apply, unwrapped
 from adae._stages.encoder import Encoder
-from adae._stages.label_guide import LabelGuide
 from adae._stages.projection import Projection
 from adae._train.loop import History
 from adae._train.networks import Network
@@ -108,9 +107,7 @@ def projection(model: Model) -> Projection:
 
 
 def network(model: Model) -> Network:
-    last = model.stages[-1]
-    stages = last.stages if isinstance(last, LabelGuide) else model.stages
-    return next(stage.network for stage in stages if isinstance(stage, Encoder))
+    return next(stage.network for stage in unwrapped(model.stages) if isinstance(stage, Encoder))
 
 
 def reads_levels(model: Model) -> bool:

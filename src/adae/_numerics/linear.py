@@ -100,6 +100,13 @@ def matrix_power(symmetric: np.ndarray, power: float) -> np.ndarray:
     return ((directions * amounts.clip(1e-12) ** power) @ directions.T).astype(np.float32)
 
 
+def within_cluster_whitening(points: np.ndarray, codes: np.ndarray, strength: float) -> np.ndarray:
+    """A map that shortens the directions in which the rows of a cluster differ most."""
+    deviations = points - group_means(points, codes)[codes]
+    covariance = deviations.T @ deviations / (len(points) * deviations.var() + 1e-12)
+    return matrix_power(np.eye(len(covariance)) + strength * covariance, -0.5)
+
+
 def squared_lengths(values: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", values, values)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -14,7 +16,7 @@ from adae._data.sampling import rows_for_each_level
 from adae._numerics import matching
 from adae._numerics.deviations import Deviations
 from adae._numerics.effects import Regression
-from adae._numerics.linear import cluster_within, kmeans, tensor, unit_rows
+from adae._numerics.linear import cluster_within, kmeans, tensor, unit_rows, within_cluster_whitening
 from adae._numerics.placement import place, reach
 from adae._recipes.features import Features
 from adae._recipes.guidance import Guidance
@@ -23,6 +25,7 @@ from adae._runtime import advance
 from adae._stages.base import Stage, apply
 from adae._stages.level_shift import LevelShift
 from adae._stages.linear_map import damping
+from adae._stages.residual_axes import ResidualAxes, residual_map
 from adae._stages.soft_clusters import SoftClusters
 from adae._stages.sphere import Sphere
 from adae._train import draws
@@ -41,6 +44,7 @@ FEW_CELLS, MIN_METRIC = 4000, 0.05
 ELONGATED = (9.5, 12)
 #: Plain components for the classifier of a guided fit. They are kept small, so as not to sway the shifts.
 N_EXTRA_FEATURES, EXTRA_SCALE = 64, 0.01
+N_RESIDUAL = 16
 FIRST_ROUND_CELLS = 50_000
 N_CENTROIDS, N_HIDDEN = 64, 64
 
@@ -60,8 +64,11 @@ class Parameters:
     search_shrinkage: float = 0.35
     #: The axes' variances are evened out by this power in an atlas, and not at all in noisy data.
     evening: float = 0.2
+    #: The radius of the residual axes, where that of the others is 1.
+    residual: float = 0.4
     matched_shift: bool = True
     whitening: float = 6.0
+    local_whitening: float = 1.0
     training_rows: int = 5000
     metric: float = 0.75
     #: Steps without labels, and with them.
@@ -83,9 +90,16 @@ class Parameters:
 PARAMETERS = Parameters()
 
 
-def n_dimensions(n_rows: int) -> int:
+def n_dimensions(n_rows: int, n_genes: int, n_clusters: int | None) -> int:
     """More cells tell more axes from the noise. Multiples of eight are the quickest."""
-    return int(np.clip(8 * round(np.sqrt(n_rows) / 20), MIN_DIMENSIONS, MAX_DIMENSIONS))
+    n_axes = int(np.clip(8 * round(np.sqrt(n_rows) / 20), MIN_DIMENSIONS, MAX_DIMENSIONS))
+    return n_axes + _n_residual(n_axes + N_RESIDUAL, n_rows, n_genes, n_clusters)
+
+
+def _n_residual(n_latent: int, n_rows: int, n_genes: int, n_clusters: int | None) -> int:
+    """Residual axes need data that are denoised, and that have dimensions to spare."""
+    is_spare = min(n_rows, n_genes, n_clusters or n_genes) >= max(n_latent, MAX_DIMENSIONS)
+    return N_RESIDUAL * (is_spare and n_rows <= 2 * NOISY_CELLS and n_latent >= MIN_DIMENSIONS + N_RESIDUAL)
 
 
 def scaled_genes(sample: Sample) -> Deviations:
@@ -94,7 +108,8 @@ def scaled_genes(sample: Sample) -> Deviations:
 
 def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     settings, n_cells = sample.settings, len(sample)
-    features, rotation, n_own = _axes(sample, parameters)
+    n_residual = _n_residual(settings.n_latent, n_cells, sample.values.shape[1], settings.n_clusters)
+    features, rotation, n_own = _axes(sample, n_residual, parameters)
     sample = sample.subsample(rows_for_each_level(sample.levels(CONTINUOUS_BINS), parameters.correction_rows))
     sample = replace(sample, values=features.projection(rotation)(sample.values, sample.slots).numpy())
     training = sample.subsample(parameters.training_rows)
@@ -106,6 +121,9 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     guidance = Guidance.of(points, training.label, training.levels())
     pairs = matching.find_pairs(points, groups, np.c_[training.strata, guidance.trusted])
     whitening = matching.whitening(points, pairs, parameters.whitening * settings.share_removed)
+    directions = unit_rows(points @ whitening)
+    populations = _populations(directions, sample.rng, parameters)
+    whitening @= within_cluster_whitening(directions, populations, parameters.local_whitening)
     untouched = np.eye(rotation.shape[1] - n_own, dtype=np.float32)
     whitening = block_diag(whitening / (points @ whitening).std(), untouched)
     sample, training = (replace(part, values=part.values @ whitening) for part in (sample, training))
@@ -119,8 +137,15 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     embedding = apply(stages, shifted[:, :n_own], sample.slots)
     correction = _soft_correction(sample, embedding.numpy(), n_cells, parameters)
     embedding = apply(correction, embedding, sample.slots)
-    encoder, contest = _adversarial_autoencoder(sample, embedding.numpy(), parameters)
-    stages += [*correction, encoder, Sphere()]
+    stages, populations = [*stages, *correction], _populations(embedding.numpy(), sample.rng, parameters)
+    if n_residual:
+        extra, n_own = shifted[:, n_own : n_own + n_residual].numpy(), n_own + n_residual
+        residuals, local = _residuals(sample, Sphere()(embedding).numpy(), extra, populations, parameters)
+        radius = parameters.residual * min(1, NOISY_CELLS / n_cells)
+        stages = [ResidualAxes((*stages, Sphere()), n_residual, residuals, radius, local)]
+        embedding = apply(stages, shifted[:, :n_own], sample.slots)
+    encoder, contest = _adversarial_autoencoder(sample, embedding.numpy(), populations, parameters)
+    stages += [encoder, Sphere()]
     if guidance.usable.max() >= 0:
         embedding = apply(stages, points[:, :n_own], training.slots)
         stages = [guidance.guide(stages, embedding.numpy(), points[:, n_own:].numpy())]
@@ -129,10 +154,11 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     return Fitted([features.projection(rotation @ whitening), *shift, *stages], history | contest, settings)
 
 
-def _axes(sample: Sample, parameters: Parameters) -> tuple[Features, np.ndarray, int]:
+def _axes(sample: Sample, n_residual: int, parameters: Parameters) -> tuple[Features, np.ndarray, int]:
     """The rotation, and how many of its columns are the embedding's own."""
     settings, noisiness = sample.settings, min(1, NOISY_CELLS / len(sample))
-    n_axes, n_extra = max(settings.n_latent, MIN_DIMENSIONS), 0 if sample.label is None else N_EXTRA_FEATURES
+    n_axes = max(settings.n_latent - n_residual, MIN_DIMENSIONS)
+    n_extra = 0 if sample.label is None else N_EXTRA_FEATURES
     features = Features(scaled_genes(sample), settings.n_clusters, n_axes, sample.rng)
     denoising = parameters.evening * (1 - noisiness), parameters.shrinkage * noisiness
     n_centroids = min(len(sample) // parameters.cells_per_centroid, parameters.max_centroids)
@@ -150,7 +176,8 @@ def _axes(sample: Sample, parameters: Parameters) -> tuple[Features, np.ndarray,
         )
         advance(0.3)
     own = features.denoised(*denoising)
-    return features, np.hstack([own, *extra]), own.shape[1]
+    residual = [features.residual_axes(own, n_residual) * EXTRA_SCALE] if n_residual else []
+    return features, np.hstack([own, *residual, *extra]), own.shape[1]
 
 
 def _matched_locations(
@@ -216,6 +243,23 @@ def _metric_learning(
     return [encoder, Sphere()], history
 
 
+def _populations(points: np.ndarray, rng: np.random.Generator, parameters: Parameters) -> np.ndarray:
+    """Each cell's coarse cluster."""
+    n_clusters = min(parameters.soft_clusters, len(points) // parameters.cells_per_centroid + 1)
+    return kmeans(unit_rows(points), n_clusters, rng)
+
+
+def _soft_clusters(sample: Sample, parameters: Parameters) -> Callable[..., SoftClusters]:
+    return partial(
+        SoftClusters.fit,
+        design=sample.matrix,
+        softness=parameters.softness,
+        tolerance=parameters.tolerance,
+        share=sample.settings.share_removed,
+        protected=sample.covariates,
+    )
+
+
 def _soft_correction(sample: Sample, points: np.ndarray, n_cells: int, parameters: Parameters) -> list[Stage]:
     settings, rng, stages = sample.settings, sample.rng, list[Stage]()
     rows_per_cluster = max(len(points) / parameters.soft_clusters, parameters.cells_per_centroid)
@@ -223,23 +267,30 @@ def _soft_correction(sample: Sample, points: np.ndarray, n_cells: int, parameter
     n_subtypes = min(n_cells // parameters.cells_per_subtype, parameters.max_subtypes)
     has_subtypes = n_subtypes > len(centres)
     for _ in range(parameters.soft_passes if sample.confounders else 0):
-        stage = SoftClusters.fit(
-            points,
-            sample.matrix,
-            centres,
-            softness=parameters.softness,
-            tolerance=parameters.tolerance,
-            share=settings.share_removed,
-            protected=sample.covariates,
-            detail=kmeans(unit_rows(points), n_subtypes, rng, spherical=True) if has_subtypes else None,
-        )
+        detail = kmeans(unit_rows(points), n_subtypes, rng, spherical=True) if has_subtypes else None
+        stage = _soft_clusters(sample, parameters)(points, centres=centres, detail=detail)
         points, centres = stage(tensor(points), sample.slots).numpy(), stage.means
         stages.append(stage)
     return [*stages, damping(points, sample.regression, parameters.damping * settings.strength)]
 
 
+def _residuals(
+    sample: Sample, embedding: np.ndarray, extra: np.ndarray, populations: np.ndarray, parameters: Parameters
+) -> tuple[np.ndarray, tuple[Stage, ...]]:
+    """The map to what `embedding` leaves of the `extra` features, and the levels' correction there."""
+    residuals = residual_map(embedding, extra)
+    if not sample.confounders:
+        return residuals, ()
+    # With centres at zero in the residual axes, only the embedding decides on a cell's clusters.
+    centres, points = (
+        group_means(np.c_[embedding, 0 * extra], populations),
+        np.c_[embedding, extra] @ residuals,
+    )
+    return residuals, (_soft_clusters(sample, parameters)(points, centres=centres, means=centres),)
+
+
 def _adversarial_autoencoder(
-    sample: Sample, points: np.ndarray, parameters: Parameters
+    sample: Sample, points: np.ndarray, populations: np.ndarray, parameters: Parameters
 ) -> tuple[Stage, History]:
     """It comes last: before the shifts, an adversary spends itself on what they remove anyway."""
 
@@ -252,7 +303,6 @@ def _adversarial_autoencoder(
     # What leaks after the first correction is subtle, and needs a sharper view and shorter steps.
     contest, excess = parameters.contest, max(sample.settings.strength, 1)
     contest = contest._replace(blur=contest.blur / excess, learning_rate=contest.learning_rate / excess**0.5)
-    n_clusters = min(parameters.soft_clusters, len(points) // parameters.cells_per_centroid + 1)
     return train_jointly(
         Task(points, sample.settings, N_HIDDEN, "silu", sample.rng, sample.device),
         contest,
@@ -261,5 +311,5 @@ def _adversarial_autoencoder(
         after=Sphere(),
         protected=sample.covariates and sample.covariates.values,
         # What a cell's cluster tells of its batch is composition, which must stay.
-        clusters=kmeans(unit_rows(points), n_clusters, sample.rng),
+        clusters=populations,
     )

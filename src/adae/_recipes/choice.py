@@ -37,7 +37,7 @@ def choose_settings(options: Options, n_rows: int, values: Block, levels: np.nda
         settings = DEFAULTS["paper" if n_rows >= 1000 else "small paper"]
     elif (options.regime or choose_regime(n_rows, values, levels)) == "cells":
         n_steps = round(CELL_STEPS * max(options.strength, 1))
-        settings = Settings("cells", n_dimensions(n_rows), n_steps)
+        settings = Settings("cells", n_dimensions(n_rows, values.shape[1], options.n_clusters), n_steps)
     else:
         settings = DEFAULTS["cohort"]
     return settings.overruled_by(options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.optimize import minimize_scalar
 
+from adae._data.groups import group_means
 from adae._data.rows import Block
 from adae._numerics.deviations import Deviations
 from adae._numerics.linear import kmeans, principal_axes, unit_rows
@@ -56,6 +57,22 @@ class Features:
     def plain_axes(self, n_axes: int) -> np.ndarray:
         rows = _some_rows(self.scaled, self._rng)
         return principal_axes(rows, n_axes, self._rng, self.axes.directions, 2).first(n_axes).directions
+
+    def residual_axes(self, own: np.ndarray, n_axes: int) -> np.ndarray:
+        """Directions in which the unweighted genes vary once the features along `own` are regressed out.
+
+        That is mostly noise, whose principal axes would change with the seed. Two steps towards them from a
+        fixed start do not.
+        """
+        start = np.random.default_rng(0)
+        axes, rows = start.standard_normal((len(own), n_axes), np.float32), _some_rows(self.scaled, start)
+        explained = np.linalg.qr(unit_rows(rows @ own))[0]
+        weight = group_means(self._genes.weight, self.clusters)[:, None]
+        spread = weight.max() / np.where(weight > 0, weight, np.inf)
+        for _ in range(2):
+            points = rows @ (spread * axes)
+            axes = np.linalg.qr(spread * (rows.T @ (points - explained @ (explained.T @ points))))[0]
+        return spread * axes / spread.max()
 
     def turn_to_centroids(
         self, rotation: np.ndarray, n_rows: int, n_centroids: int, n_runs: int, full_size: int

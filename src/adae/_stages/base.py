@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -97,6 +97,29 @@ class Stage:
     @cached_property
     def _tensors(self) -> dict[tuple[torch.device, str], Tensor]:
         return {}
+
+
+@dataclass(frozen=True, eq=False)
+class Wrapper(Stage):
+    """Runs `stages` on all but the last `n_extra` features, which only this stage reads."""
+
+    stages: tuple[Stage, ...]
+    n_extra: int
+
+    def inner(self, values: Tensor, slots: Slots) -> tuple[Tensor, Tensor]:
+        """The embedding by `stages`, and the extra features."""
+        return apply(self.stages, values[:, : -self.n_extra], slots), values[:, -self.n_extra :]
+
+    def extended(self, values: Tensor, unseen: Unseen) -> Self:
+        return replace(self, stages=extend(self.stages, values[:, : -self.n_extra], unseen))
+
+
+def unwrapped(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """Each stage in the order in which it acts, those inside a wrapper too."""
+    for stage in stages:
+        if isinstance(stage, Wrapper):
+            yield from unwrapped(stage.stages)
+        yield stage
 
 
 def apply(stages: Sequence[Stage], values: Any, slots: Slots) -> Tensor:
