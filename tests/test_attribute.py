@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from anndata import AnnData
 from sklearn.metrics import roc_auc_score
 
 import adae
@@ -123,6 +124,16 @@ def test_enrichment_finds_the_planted_sets_among_the_used_genes(adata, sets):
     assert set(table.loc[table["gene_set"] == "batch genes", "n_genes"]) == {
         adata.var["confounded"].iloc[:N_USED].sum()
     }
+
+
+def test_a_query_matched_by_a_column_of_symbols_is_enriched_by_them(adata, sets):
+    tables = []
+    for names in (adata.var_names, "ENSG" + adata.var_names):
+        query = AnnData(adata.X, adata.obs, pd.DataFrame({"symbol": adata.var_names}, names))
+        adae.tl.transform(query, adata, gene_symbols="symbol")
+        adae.tl.attribute(query)
+        tables.append(adae.tl.enrich(query, as_table(sets)))
+    pd.testing.assert_frame_equal(*tables)
 
 
 def test_random_sets_have_honest_p_values(adata, monkeypatch):

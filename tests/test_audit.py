@@ -271,7 +271,12 @@ def test_a_thousand_batches_of_sparse_counts_are_sampled():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"use_rep": "X_claen"}, "X_clean"), ({"use_rep": "X_nan"}, "NaN"), ({"by_label": True}, "label=")],
+    [
+        ({"use_rep": "X_claen"}, "X_clean"),
+        ({"use_rep": "X_nan"}, "NaN"),
+        ({"by_label": True}, "label="),
+        ({"label": ["label", "age"]}, "Name one obs column"),
+    ],
 )
 def test_bad_input_is_named(options, message):
     adata = study(20)

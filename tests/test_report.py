@@ -112,6 +112,7 @@ def test_the_design_counts_rows_and_says_what_it_leaves_out(fitted, monkeypatch)
     [
         ("page.html", {"key": KEY, "use_rep": "absent"}, "'absent' is not in obsm"),
         ("page.html", {"key": KEY, "label": COLUMN}, "both a confounder and the label"),
+        ("page.html", {"key": KEY, "label": ["a", "b"]}, "Name one obs column"),
         ("page.html", {}, "Run adae.tl.fit"),
         ("data.h5ad", {"key": KEY}, "does not end in .html"),
     ],

@@ -93,6 +93,7 @@ def test_every_candidate_starts_from_the_options(cohort, monkeypatch):
         ({"confounder": None}, "removes a confounder"),
         ({"method": "autoencoder"}, "'adae' or 'metcc'"),
         ({"method": "metcc"}, "label="),
+        ({"method": "metcc", "label": "label", "protect": "age"}, "METCC subtracts nothing"),
         ({"label": "age"}, "needs classes"),
         ({"label": "same"}, "0 rows in which to measure the leakage"),
         ({"n_latent": [8, 0]}, "n_latent= must be a whole number"),

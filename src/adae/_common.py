@@ -52,6 +52,11 @@ class MissingKeyError(KeyError, ValueError):
     __str__ = ValueError.__str__
 
 
+def require_one(name: str, key: object) -> None:
+    if not isinstance(key, str | None):
+        raise ValueError(f"Name one obs column in {option(name)}, not {key!r}.")
+
+
 def require_count(name: str, value: int, least: int, most: float = np.inf) -> None:
     if not isinstance(value, Integral) or not least <= value <= most:
         bounds = f"of at least {least}" if most == np.inf else f"from {least} to {most}"

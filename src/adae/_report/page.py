@@ -16,7 +16,7 @@ from anndata import AnnData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from adae import pl
-from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option
+from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option, require_one
 from adae._data.columns import Column, require_one_role
 from adae._files import atomic_path
 from adae._metrics.fits import read_as_fitted, read_model
@@ -72,6 +72,7 @@ def report(
         raise ValueError(
             f"There is no confounder to report on. Name an obs column in {option('confounder')}."
         )
+    require_one("label", label)
     require_one_role(confounders, label, "the label")
     if reference is None:
         reference = next((other for other in (model.obsm, "X_pca") if other in adata.obsm), None)

@@ -9,7 +9,7 @@ from anndata import AnnData
 from adae._common import DEFAULT_SEED, Keys, Seed
 from adae._data.columns import read_columns
 from adae._data.groups import indicator
-from adae._data.inputs import MaskVar, choose_genes, choose_matrix
+from adae._data.inputs import MaskVar, choose_genes, choose_matrix, require_writable
 from adae._data.rows import Rows, dense, filled, gene_means
 from adae._numerics.linear import CPU
 from adae._options import Options
@@ -54,6 +54,7 @@ def cluster_genes(
     `obsm["X_gene_clusters"]`, each row's mean log-scale value in each cluster.
     """
     matrix, names = choose_matrix(adata, layer)
+    require_writable(adata, key_added, None, copy=copy)
     confounders, generator = read_columns(adata.obs, confounder), np.random.default_rng(rng)
     options = Options(n_clusters=N_CLUSTERS if n_clusters is None else n_clusters, normalize=normalize)
     mask = choose_genes(adata, mask_var)

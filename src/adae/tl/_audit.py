@@ -12,7 +12,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option, require_count
+from adae._common import DEFAULT_SEED, Keys, Seed, as_list, option, require_count, require_one
 from adae._data.columns import Column, require_variation
 from adae._data.groups import as_codes, renumber
 from adae._data.inputs import choose_matrix, require_anndata
@@ -75,6 +75,7 @@ def audit(
     """
     require_anndata(adata)
     require_count("max_rows", max_rows, MIN_ROWS)
+    require_one("label", label)
     if by_label and label is None:
         raise ValueError(f"{option('by_label', True)} needs a column of labels in {option('label')}.")
     keys = _default_keys(adata) if use_rep is None else as_list(use_rep)

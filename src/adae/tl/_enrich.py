@@ -68,11 +68,11 @@ def _rankings(adata: AnnData, key: str | None) -> pd.DataFrame:
     """The used genes by what they are ranked on."""
     model = gene_model(adata, key)
     attributions, moved = read_attributions(adata, key)
-    names = adata.var_names.astype(str)
+    names = pd.Index(adata.var.get(model.gene_symbols, adata.var_names)).astype(str)
     table = pd.DataFrame(attributions, index=names).add_prefix("latent_")
     if moved is not None:
         table["moved"] = moved
-    places = model.genes.places(pd.Index(adata.var.get(model.gene_symbols, names)))[model.genes.used]
+    places = model.genes.places(names)[model.genes.used]
     table = table.iloc[places[places >= 0]].groupby(level=0).max()
     if (table := table.loc[:, table.nunique() > 1]).empty:
         raise ValueError("All genes have the same attribution, so there is no ranking to test.")

@@ -12,7 +12,7 @@ import numpy as np
 from anndata import AnnData
 from tqdm.auto import tqdm
 
-from adae._common import DEFAULT_SEED, Keys, Seed, as_list, logger, option
+from adae._common import DEFAULT_SEED, Keys, Seed, as_list, logger, option, require_one
 from adae._data.columns import (
     Column,
     level_name,
@@ -89,7 +89,7 @@ def fit(
     strength
         How hard to correct, from 0 (not at all) to 10. Higher values leak less and keep less signal.
     n_latent
-        Dimensions of the embedding: by default 50 for a cohort, and from 24 to 128 for cells, rising
+        Dimensions of the embedding: by default 50 for a cohort, and from 40 to 128 for cells, rising
         with their number. Never more than the data have.
     n_clusters
         Gene clusters: by default 1,000 for a cohort and none for cells. Fewer genes are not clustered.
@@ -173,6 +173,7 @@ def _require_roles(options: Options, confounders: list[str], label: str | None, 
             f"Name the obs column to remove, as in {option('confounder', 'batch')}, or use "
             f"{option('method', 'autoencoder')}."
         )
+    require_one("label", label)
     if method == "metcc" and label is None:
         raise ValueError(f"{metcc} learns from labels: name their obs column with {option('label')}.")
     if label is not None and (method == "autoencoder" or (method == "adae" and options.preset)):

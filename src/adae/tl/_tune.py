@@ -11,7 +11,7 @@ import pandas as pd
 from anndata import AnnData
 from tqdm.auto import tqdm
 
-from adae._common import DEFAULT_SEED, Keys, Seed
+from adae._common import DEFAULT_SEED, Keys, Seed, option, require_one
 from adae._data.columns import Column, require_classes
 from adae._data.design import Design, joint_levels
 from adae._data.inputs import MaskVar
@@ -92,8 +92,9 @@ def tune(
     """
     if method not in ("adae", "metcc"):
         raise ValueError(f"method must be 'adae' or 'metcc', not {method!r}.")
-    if not isinstance(label, str | None):
-        raise ValueError(f"Name one obs column as label, not {label!r}.")
+    if method == "metcc" and protect:
+        raise ValueError(f"{option('protect')} is for {option('method', 'adae')}: METCC subtracts nothing.")
+    require_one("label", label)
     trial = Trial(**locals(), n_folds=N_FOLDS)
     shared: dict[str, Any] = {"n_steps": n_steps, **(options or {})}
     Approach(method, preset, options=shared).require_suited(trial, method)
