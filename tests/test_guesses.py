@@ -172,6 +172,18 @@ def test_true_zeros_stay_zeros_beside_a_gap_of_nan():
     np.testing.assert_array_equal(absent_genes(batch, detection, detection), np.arange(100) < 40)
 
 
+def test_a_few_rows_of_scaled_values_may_be_as_extreme_as_the_fit_was():
+    adata = cohort(900, 40)
+    adata.X -= adata.X.mean(axis=0)
+    adata.X[0, 0] = 70
+    embedding = quick(adata)
+    query = adae.tl.transform(adata[:5].copy(), adata, copy=True)
+    np.testing.assert_allclose(query.obsm["X_adae"], embedding[:5], atol=1e-4)
+    query.X[1, 0] = -999
+    with pytest.raises(ValueError, match="holds -999"):
+        adae.tl.transform(query, adata)
+
+
 def test_refusals_of_a_scale_name_the_batches_on_both_sides_and_the_negative_code():
     adata = cells()
     is_odd = (adata.obs["batch"] == "b1").to_numpy()

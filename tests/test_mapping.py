@@ -9,6 +9,7 @@ from support import annotated, cells, cohort, embed, mapped
 
 import adae
 from adae._data.rows import dense
+from adae._mapping.annotation import Annotation
 
 
 def holding(adata, values):
@@ -127,6 +128,22 @@ def test_a_type_that_the_reference_lacks_is_novel_and_doubted(pancreas):
     assert (obs["label_confidence"][is_new] > 0.8).mean() < 0.2
 
 
+def test_a_response_that_differs_between_known_types_is_not_taken_for_a_new_type():
+    adata, rng = cells(3000, 400, n_types=8, effect=0.2), np.random.default_rng(0)
+    is_query, codes = (
+        (adata.obs["batch"] == "b2").to_numpy(),
+        adata.obs["label"].str[1].astype(int).to_numpy(),
+    )
+    embed(reference := adata[~is_query & (codes > 0)].copy())
+    response = rng.lognormal(1, 1.2, (8, 12))
+    response[0] = np.e
+    values = adata.X[is_query]
+    values[:, :12] += rng.poisson(response[codes[is_query]])
+    novelty = transferred(holding(adata[is_query], values), reference)["adae_novelty"]
+    assert np.median(novelty[codes[is_query] > 0]) < 0.045  # 0.1 if every gene counts alike
+    assert roc_auc_score(codes[is_query] == 0, novelty) > 0.9
+
+
 def test_a_batch_that_scales_genes_and_so_moves_each_type_differently_is_not_novel():
     adata, rng = cells(2400, 400, n_types=8, effect=0.2), np.random.default_rng(0)
     reference, query = adata[adata.obs["batch"] != "b2"].copy(), adata[adata.obs["batch"] == "b2"]
@@ -231,3 +248,12 @@ def test_a_site_is_calibrated_once_on_controls(site):
     misspelt = annotated(new.X, batch="b9", label="Control")
     with pytest.raises(ValueError, match=r"Control.*control"):
         adae.tl.transform(misspelt, reference, known="label")
+
+
+def test_a_rare_label_is_not_outvoted_and_a_common_one_wins_where_two_overlap():
+    rng, line = np.random.default_rng(0), np.arange(2.0)
+    codes, centres = np.repeat([0, 1, 2], [6000, 600, 8]), np.diag([0, 0, 5, 0, 0, 0, 0, 0])
+    points = centres[codes] + rng.normal(size=(len(codes), 8))
+    voters = Annotation("label", ("common", "twin", "rare"), points, codes, 1, line, line)
+    common, rare = (voters.vote(centres[code] + rng.normal(size=(500, 8)))[0] for code in (0, 2))
+    assert (common == 0).mean() > 0.96 and (rare == 2).mean() > 0.6

@@ -37,14 +37,16 @@ class Scale:
     zeros_are_missing: bool = False
     #: Whether the caller overruled the evidence, which is then not held against new rows either.
     is_given: bool = False
+    #: The rows of the fit. A few new rows of centred values may be as extreme as any of those.
+    n_rows: int | None = None
 
     @classmethod
-    def detect(cls, sample: Block, normalize: bool | None = None) -> Scale:
+    def detect(cls, sample: Block, normalize: bool | None = None, n_rows: int | None = None) -> Scale:
         rows = evidence.summarise(sample)
         are_counts = bool(evidence.are_counts(rows))
         if not (are_counts if normalize is None else normalize):
             is_gapped = normalize is None and not rows.empty and evidence.zeros_stand_apart(rows)
-            return cls(are_counts, zeros_are_missing=is_gapped, is_given=normalize is not None)
+            return cls(are_counts, zeros_are_missing=is_gapped, is_given=normalize is not None, n_rows=n_rows)
         total = DEEP_TOTAL if rows["detected"].median() >= DEEP_GENES else SHALLOW_TOTAL
         return cls(are_counts, total, is_given=not are_counts)
 
@@ -129,8 +131,8 @@ class Scale:
                 f"The input is read as counts, but {survey.n_negative} of its values are negative{example}. "
                 f"Set missing values to NaN, or fit with {option('normalize', False)} if they are not counts."
             )
-        value, row, column = survey.extreme
-        if not (self.is_given or self.are_counts) and abs(value) > _largest_plausible(sample, survey):
+        (value, row, column), n_rows = survey.extreme, max(survey.rows.n_rows, self.n_rows or 0)
+        if not (self.is_given or self.are_counts) and abs(value) > _largest_plausible(sample, n_rows):
             raise ValueError(
                 f"The input is read as log values, but row {survey.row_names[row]!r} holds {value:.6g} "
                 f"for {survey.gene_names[column]!r}. Log every row, set codes for missing values to NaN, or "
@@ -157,11 +159,11 @@ def _span(rows: pd.DataFrame) -> str:
     return f"{rows['smallest'].min():.4g} to {rows['largest'].max():.4g}"
 
 
-def _largest_plausible(sample: Block, survey: Survey) -> float:
+def _largest_plausible(sample: Block, n_rows: int) -> float:
     values = stored_values(sample).ravel()[:: max(1, stored_values(sample).size // 100_003)]
     values = values[abs(values) > 0]
     if not values.size:
         return np.inf
     # A z-score reaches the root of the number of rows; components and residuals are centred too.
-    centred = 3 * np.sqrt(survey.rows.n_rows) * ((values < 0).mean() > 0.25)
+    centred = 3 * np.sqrt(n_rows) * ((values < 0).mean() > 0.25)
     return float(max(MAX_LOG_VALUE, 10 * np.median(abs(values)), centred))

@@ -19,11 +19,12 @@ from adae._numerics.linear import cluster_within
 
 VOTING_ROWS, N_VOTERS = 20_000, 15
 CALIBRATION_ROWS, PRIOR_ROWS, N_FOLDS = 3000, 1500, 5
-ROWS_PER_CENTROID, N_CENTROID_VOTERS = 4, 8
+ROWS_PER_CENTROID = 4
 #: A vote weighs its distance to minus this power, so that a rare label is not outvoted from afar.
 SHARPNESS = 6
-#: It also weighs its label's size to minus this power.
-BALANCE = 0.4
+#: It is also divided by the root of its label's size, up to this many rows. A larger label has voters
+#: enough, and is as likely as its size says.
+AMPLE_ROWS = 300
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ class Annotation:
     levels: tuple[str, ...]
     points: np.ndarray
     codes: np.ndarray
-    n_voters: int
+    rows_per_voter: int
     vote_shares: np.ndarray
     accuracies: np.ndarray
 
@@ -57,7 +58,7 @@ class Annotation:
         points = Rows(adata.obsm[slot_names(key)[0]]).take(rows)
         codes = column.values[rows]
         line = np.arange(2.0)
-        whole = cls(label, column.levels, points, codes, N_VOTERS, line, line)
+        whole = cls(label, column.levels, points, codes, 1, line, line)
 
         names = [v.name for v in design.variables if v.levels is not None and v.name in adata.obs.columns]
         batches = renumber(
@@ -90,16 +91,15 @@ class Annotation:
         if clusters.max() < 0:
             raise ValueError(f"No value of {self.name!r} has enough rows to be stored without storing a row.")
         codes = group_means(self.codes, clusters).round().astype(int)
-        return replace(
-            self, points=group_means(self.points, clusters), codes=codes, n_voters=N_CENTROID_VOTERS
-        )
+        centroids = group_means(self.points, clusters)
+        return replace(self, points=centroids, codes=codes, rows_per_voter=ROWS_PER_CENTROID)
 
     def vote(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's winning code, and the chance that it is right."""
-        search = NearestNeighbors(n_neighbors=min(self.n_voters, len(self.points)), algorithm="brute")
+        search = NearestNeighbors(n_neighbors=min(N_VOTERS, len(self.points)), algorithm="brute")
         distances, voters = search.fit(self.points).kneighbors(points)
         votes, weights = self.codes[voters], ((distances[:, :1] + 1e-9) / (distances + 1e-9)) ** SHARPNESS
-        weights *= np.bincount(self.codes)[votes] ** -BALANCE
+        weights *= np.bincount(self.codes).clip(max=AMPLE_ROWS // self.rows_per_voter)[votes] ** -0.5
         support = (
             np.einsum("ijk,ik->ij", votes[:, :, None] == votes[:, None], weights)
             / weights.sum(axis=1)[:, None]

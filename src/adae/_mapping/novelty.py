@@ -34,6 +34,8 @@ SHIFT_QUANTILE = 0.7
 SHIFT_SUPPORT = 8.0
 #: A slope is halved for a gene that varies this much, relative to the mean gene.
 SLOPE_PRIOR = 0.5
+#: The share of a gene's squared shift by which its shift is taken to vary between types.
+SHIFT_DOUBT = 0.1
 USUAL_QUANTILE = 0.9
 #: Novelty is one half at this many times the usual misfit.
 HALF_NOVEL, STEEPNESS = 2.0, 4
@@ -146,13 +148,15 @@ class Reference:
         """From each group to the nearest centroid, less depth, sampling noise and the batch's effect.
 
         That effect is a shift and a slope for each gene, since a batch cannot raise what a type lacks.
+        Genes that it moves far count for less, because it moves them unevenly.
         """
         centroids = moved = unit_rows((self.centroids + self.mean * self.weight) * is_present)
         lengths = np.maximum(squared_lengths(profiles) - sampling, sampling) + 1e-12
         profiles, prior = profiles / np.sqrt(lengths)[:, None], SLOPE_PRIOR * centroids.var(axis=0).mean()
+        noise, trust = sampling / lengths, np.ones(profiles.shape[1], np.float32)
         for _ in range(4):
-            chosen = nearest(profiles, moved)
-            misfit = squared_lengths(profiles - moved[chosen]) - sampling / lengths
+            chosen = nearest(profiles * trust, moved * trust)
+            misfit = squared_lengths((profiles - moved[chosen]) * trust) - noise * np.square(trust).mean()
             weights, matched = sizes * (misfit <= np.quantile(misfit, SHIFT_QUANTILE)), centroids[chosen]
             weights, gaps = weights / weights.sum(), profiles - matched
             shift, apart = weights @ gaps, centroids - weights @ matched
@@ -160,6 +164,7 @@ class Reference:
             shares = sizes / sizes.sum()
             support = SHIFT_SUPPORT * shares @ squared_lengths(matched - shares @ matched)
             moved = centroids + (shift + slopes * apart) * support / (support + shift @ shift + 1e-12)
+            trust = (1 + SHIFT_DOUBT * shift**2 * is_present.sum() / (weights @ noise + 1e-12)) ** -0.5
         return misfit
 
     def _misplacement(self, embedding: np.ndarray) -> np.ndarray:

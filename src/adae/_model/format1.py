@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 SOFTNESS, SPHERE_SOFTNESS, SPREAD_FLOOR, MAX_DEVIATIONS = 0.08, 1.0, 0.05, 10.0
+# Format 1 does not say how many rows were fitted, so any z-score of a large data set is accepted.
+ASSUMED_ROWS = 100_000
 
 
 def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,9 +32,11 @@ def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
         stages.append({"kind": "linear_map", "matrix": stored["damping"]})
 
     n_genes = len(stored["genes"]["names"])
+    scale = {**stored["genes"]["scale"], "n_rows": ASSUMED_ROWS}
+    added = {"counted": np.arange(n_genes), "detection": np.zeros(n_genes), "scale": scale}
     migrated = dict(stored) | {
         "stages": {str(place): stage for place, stage in enumerate(stages)},
-        "genes": {**stored["genes"], "counted": np.arange(n_genes), "detection": np.zeros(n_genes)},
+        "genes": {**stored["genes"], **added},
     }
     if "fingerprints" in stored:
         migrated["fingerprints"] = np.asarray(stored["fingerprints"], np.uint64).view(np.int32)

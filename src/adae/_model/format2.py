@@ -66,7 +66,7 @@ KEYS: dict[Any, dict[str, Any]] = {
     },
     Scale: {
         "are_counts": bool, "total": float, "log_base": float, "gain": float, "usual_totals": FLOATS,
-        "zeros_are_missing": bool, "is_given": bool,
+        "zeros_are_missing": bool, "is_given": bool, "n_rows": int,
     },
     Design: {"variables": [Variable]},
     Variable: {"name": str, "levels": NAMES, "knots": DOUBLES},
@@ -98,7 +98,7 @@ KEYS: dict[Any, dict[str, Any]] = {
         "usual_of_rows": FLOATS, "usual_of_groups": FLOATS,
     },
     Annotation: {
-        "name": str, "levels": NAMES, "points": FLOATS, "codes": INTEGERS, "n_voters": int,
+        "name": str, "levels": NAMES, "points": FLOATS, "codes": INTEGERS, "rows_per_voter": int,
         "vote_shares": FLOATS, "accuracies": FLOATS,
     },
 }

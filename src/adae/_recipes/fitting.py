@@ -67,7 +67,7 @@ def open_training_rows(
     survey = Survey.of(
         rows, row_names, gene_names, confounders, rng, SELECTION_ROWS if selects else SAMPLE_ROWS
     )
-    genes = Genes.choose(survey, Scale.detect(survey.sample, options.normalize), mask)
+    genes = Genes.choose(survey, Scale.detect(survey.sample, options.normalize, rows.n_rows), mask)
     genes = replace(genes, standardize_rows=options.method == "metcc" and bool(options.preset))
     source = Source.open(survey, genes, is_new=False)
     settings = choose_settings(options, rows.n_rows, source.take(survey.chosen), survey.levels[survey.chosen])

@@ -131,7 +131,7 @@ def transfer_labels(
 ) -> AnnData | None:
     """Give each query row the label of its neighbours in the reference.
 
-    The 15 nearest labelled rows vote, or in a model the 8 nearest centroids; near ones and rare labels weigh
+    The 15 nearest labelled rows vote, or in a model as many centroids; near ones and rare labels weigh
     more. At most 20,000 reference rows take part, drawn so that rare labels stay. :func:`transform` runs
     first, unless the query is already in the reference's space and none of its options is given.
 
