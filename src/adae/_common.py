@@ -1,7 +1,5 @@
 """Slot names, argument types and the logger that every public function shares."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar

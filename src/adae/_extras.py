@@ -1,7 +1,5 @@
 """Importing the packages that only some functions need."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from types import ModuleType
 

@@ -1,7 +1,5 @@
 """The scikit-learn face of `adae.tl.fit` and `adae.tl.transform`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self, TypeAlias

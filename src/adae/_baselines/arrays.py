@@ -1,7 +1,5 @@
 """Array steps that the baselines share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import numpy as np

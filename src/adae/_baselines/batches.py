@@ -1,7 +1,5 @@
 """Statistics of each gene within each batch, and the centring and standardising by them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """ComBat (Johnson, Li and Rabinovic 2007) with parametric priors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """What the values of some rows say about their scale. No single value or row decides."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 from scipy import sparse

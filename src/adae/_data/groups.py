@@ -1,7 +1,5 @@
 """Rows grouped by integer codes, where -1 is missing. Floats, with NaN for missing, are measurements."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 from scipy import sparse

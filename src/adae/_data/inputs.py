@@ -1,7 +1,5 @@
 """Choosing the matrix and the genes of an AnnData, and checking that it can take a result."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, TypeAlias
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Any matrix as blocks of rows. The only place that knows the kinds of matrix."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise

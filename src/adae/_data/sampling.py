@@ -1,7 +1,5 @@
 """Bounded samples that keep rare batches."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Whether the biology to protect can be told from the confounders at all."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The methods that can be compared. Each is fitted to some rows of a trial, and embeds them all."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """The papers' predictors: trained on some rows of an embedding, and scored on others."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias

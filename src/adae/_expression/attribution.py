@@ -1,7 +1,5 @@
 """Expected gradients of the embedding with respect to the genes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Corrected values on the input's own scale, with its zeros, its range and its sums."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 

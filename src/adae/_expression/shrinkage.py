@@ -1,7 +1,5 @@
 """Empirical Bayes shrinkage of the genes' effects."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.special import softmax
 

@@ -1,7 +1,5 @@
 """A query's embedding and novelty, in one streamed pass."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

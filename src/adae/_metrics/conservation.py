@@ -1,7 +1,5 @@
 """scIB's bio-conservation scores. Each runs from 0 to 1 and needs at least two labels."""
 
-from __future__ import annotations
-
 import numpy as np
 from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, normalized_mutual_info_score

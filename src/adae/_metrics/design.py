@@ -1,7 +1,5 @@
 """What the table of labels and confounders allows, whatever the embedding."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from adae._data.columns import Column

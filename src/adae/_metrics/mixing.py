@@ -1,7 +1,5 @@
 """scIB's batch-correction scores. Each runs from 0 to 1, and is NaN where the design leaves it undefined."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components

@@ -1,7 +1,5 @@
 """Leakage: how well fresh models recover a confounder from rows they were not trained on."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Rows of an embedding, and of the uncorrected one that it is compared with."""
 
-from __future__ import annotations
-
 import numpy as np
 from anndata import AnnData
 

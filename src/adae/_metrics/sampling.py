@@ -1,7 +1,5 @@
 """Which rows are scored, so that the work does not grow with the data."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from adae._data.groups import group_sizes, is_coded, is_known, members, renumber

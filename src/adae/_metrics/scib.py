@@ -1,7 +1,5 @@
 """The scores of scib-metrics' default benchmark, and its aggregates."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from adae._data.groups import renumber

@@ -1,7 +1,5 @@
 """What an embedding kept of the uncorrected data, judged inside batches, where no batch effect acts."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.stats import rankdata

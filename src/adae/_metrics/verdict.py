@@ -1,7 +1,5 @@
 """From scores to plain words."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

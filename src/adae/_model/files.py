@@ -1,7 +1,5 @@
 """Model files, and models inside h5ad files and zarr folders."""
 
-from __future__ import annotations
-
 import io
 import os
 from collections.abc import Iterator

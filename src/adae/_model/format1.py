@@ -1,7 +1,5 @@
 """The migration from stored format 1, with the constants that release 0.1 kept in its code."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

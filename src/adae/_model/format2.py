@@ -1,7 +1,5 @@
 """Stored format 2. Its keys are written out here, so that no change to a class can change the format."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Mapping
 from functools import reduce

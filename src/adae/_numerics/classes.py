@@ -1,7 +1,5 @@
 """Plainly separate classes in a cohort, found without labels."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from adae._data.groups import group_means, indicator

@@ -1,7 +1,5 @@
 """Pairs of rows that show the same biology, found without labels."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import NamedTuple
 

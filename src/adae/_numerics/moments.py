@@ -1,7 +1,5 @@
 """Each level's location and spread, gene by gene."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Placing a batch among centroids, whatever its composition."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How much of a protected column's apparent effect the data support."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Single cells: the axes of centroids, a matched shift, metric learning, soft clusters, the adversary."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial

@@ -1,7 +1,5 @@
 """The rule that picks a recipe, and its settings, from the data."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 

@@ -1,7 +1,5 @@
 """Bulk samples: each level's location and spread, principal components, and the adversary."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 
 import numpy as np

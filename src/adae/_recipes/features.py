@@ -1,7 +1,5 @@
 """The projections that recipes start from: gene clusters, principal axes, and the axes of centroids."""
 
-from __future__ import annotations
-
 import numpy as np
 from scipy.optimize import minimize_scalar
 

@@ -1,7 +1,5 @@
 """From a matrix of any size to a model: choose the scale, genes and recipe, and fit a sample."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 

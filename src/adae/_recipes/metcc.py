@@ -1,7 +1,5 @@
 """METCC: rows of one label are drawn together, and rows of different labels a margin apart."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """AD-AE as published: pretrain the autoencoder, pretrain the adversary, then alternate."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from itertools import cycle
 

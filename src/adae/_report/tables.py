@@ -1,7 +1,5 @@
 """The report's tables, as rows of text."""
 
-from __future__ import annotations
-
 import platform
 from contextlib import suppress
 from dataclasses import asdict

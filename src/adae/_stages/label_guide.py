@@ -1,7 +1,5 @@
 """A pull of each row towards the label that it most likely has. No row's own label is ever read."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

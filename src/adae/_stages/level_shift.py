@@ -1,7 +1,5 @@
 """One shift of the features for each level, free of the level's composition."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Self
 

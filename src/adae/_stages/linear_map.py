@@ -1,7 +1,5 @@
 """Linear maps that are the same for all rows. They shift no batch against another, and need no confounder."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A cohort's projection, which first brings each level to the pooled location and spread of each gene."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Self
 

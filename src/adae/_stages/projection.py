@@ -1,7 +1,5 @@
 """From genes to features: weigh the genes, sum them by cluster, rotate."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 

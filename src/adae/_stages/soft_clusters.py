@@ -1,7 +1,5 @@
 """What the levels still add within each soft cluster of the embedding, as in Harmony."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Self
 

@@ -1,7 +1,5 @@
 """Rows scaled to nearly unit length, so that depth does not set a cell's distance from its type."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """The network that tries to tell the confounders from the embedding."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The rows of every minibatch, drawn ahead so that training only indexes on the device."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from adae._numerics.linear import unit_rows

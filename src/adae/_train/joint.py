@@ -1,7 +1,5 @@
 """The default objective: an autoencoder that starts as the PCA, against an adversary, with metric losses."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Metric losses: on neighbours, which need no labels, and METCC's on labels."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional

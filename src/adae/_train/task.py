@@ -1,7 +1,5 @@
 """The training rows, and the parts that every objective builds on them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any

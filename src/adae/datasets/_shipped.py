@@ -1,7 +1,5 @@
 """The real data sets inside the package. `data/NOTICE.md` holds their credits."""
 
-from __future__ import annotations
-
 from importlib.resources import as_file, files
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Confounded expression whose biology is known."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """`adae.pl.attribution`."""
 
-from __future__ import annotations
-
 import numpy as np
 from anndata import AnnData
 from matplotlib.figure import Figure

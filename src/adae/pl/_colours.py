@@ -1,7 +1,5 @@
 """The colours that scanpy would give, found without writing them to the AnnData."""
 
-from __future__ import annotations
-
 import re
 from itertools import cycle, islice
 

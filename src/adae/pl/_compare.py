@@ -1,7 +1,5 @@
 """`adae.pl.compare`: a bounded sample of rows, before and after the correction."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 import scanpy as sc

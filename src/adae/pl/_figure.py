@@ -1,7 +1,5 @@
 """The panels, legends and text that all plots share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 

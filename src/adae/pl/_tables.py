@@ -1,7 +1,5 @@
 """Plots of the tables from `adae.tl.audit`, `generalization` and `tune`."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes

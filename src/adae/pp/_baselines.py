@@ -1,7 +1,5 @@
 """The linear baselines, each writing a layer."""
 
-from __future__ import annotations
-
 import numpy as np
 from anndata import AnnData
 

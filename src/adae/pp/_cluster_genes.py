@@ -1,7 +1,5 @@
 """`adae.pp.cluster_genes`."""
 
-from __future__ import annotations
-
 import numpy as np
 import pandas as pd
 from anndata import AnnData

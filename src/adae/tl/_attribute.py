@@ -1,7 +1,5 @@
 """`adae.tl.attribute` and `adae.tl.attribute_difference`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Is the confounder gone, and is the biology still there?"""
 
-from __future__ import annotations
-
 import re
 from copy import deepcopy
 from dataclasses import dataclass

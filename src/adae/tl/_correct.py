@@ -1,7 +1,5 @@
 """`adae.tl.correct`, and the opening of fitted rows that `attribute` shares."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

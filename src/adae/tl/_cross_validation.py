@@ -1,7 +1,5 @@
 """`adae.tl.cross_validate`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from itertools import product
 from typing import Any

@@ -1,7 +1,5 @@
 """`adae.tl.enrich`."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

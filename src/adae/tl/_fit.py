@@ -1,7 +1,5 @@
 """`adae.tl.fit`."""
 
-from __future__ import annotations
-
 import logging
 import sys
 from collections.abc import Sequence

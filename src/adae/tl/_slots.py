@@ -1,7 +1,5 @@
 """Writing an embedding and its model to an AnnData."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """`adae.tl.transform` and `adae.tl.transfer_labels`."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import replace
 from functools import partial

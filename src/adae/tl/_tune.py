@@ -1,7 +1,5 @@
 """`adae.tl.tune`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any, Literal
