@@ -176,7 +176,7 @@ def score_null(folder: Path, method: str, names: list[str] | None) -> dict[str, 
 
 def leiden(source: ad.AnnData, embedding: np.ndarray) -> dict[str, float]:
     adata = ad.AnnData(obs=source.obs[[]], obsm={"embedding": np.asarray(embedding)})
-    sc.pp.neighbors(adata, use_rep="embedding")
+    sc.pp.neighbors(adata, use_rep="embedding", transformer="sklearn")
     sc.tl.leiden(adata, flavor="igraph", n_iterations=2)
     labels, clusters = source.obs["label"].astype(str), adata.obs["leiden"]
     return {

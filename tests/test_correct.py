@@ -314,3 +314,13 @@ def test_unseen_levels_and_too_many_values_are_refused(monkeypatch):
     with pytest.raises(ValueError, match="limit is 1,000"):
         adae.tl.correct(fitted("bulk", nonlinear=True))
     assert corrected(fitted("single_cell")).size > 1000
+
+
+def test_a_strength_just_under_one_corrects_cells_as_one_does():
+    adata, changes = adae.datasets.pancreas(), []
+    for strength in (0.99, 1):
+        adae.tl.fit(adata, "batch", label="label", strength=strength, progress=False)
+        corrected = adae.tl.correct(adata, copy=True).layers["adae_corrected"]
+        changes.append((corrected - adata.X).toarray().ravel())
+    print(np.corrcoef(*changes)[0, 1])
+    assert np.corrcoef(*changes)[0, 1] > 0.9

@@ -34,7 +34,7 @@ from adae._numerics.deviations import Deviations
 from adae._numerics.effects import Covariates, Regression
 from adae._numerics.linear import CPU, kmeans, nearest
 from adae._numerics.protection import protected_covariates
-from adae._stages.sphere import Sphere
+from adae._stages.base import without_levels
 
 N_STATES, ROWS_PER_STATE = 16, 100
 #: No logit is taken of a proportion nearer than this to 0 or 1.
@@ -184,7 +184,7 @@ def _whole_embedding(model: Model, used: Block, codes: Sequence[np.ndarray]) -> 
     """With all of each level's shift removed, whatever the strength: what is left would pass for biology."""
     if (share := model.settings.share_removed) < 1:
         shift = replace(model.stages[1], location=model.stages[1].location / share)  # type: ignore[type-var, attr-defined]
-        model = replace(model, stages=(model.stages[0], shift, Sphere()))
+        model = replace(model, stages=(model.stages[0], shift, *without_levels(model.stages[2:])))
     return embed_block(model, CPU, used, *codes)
 
 

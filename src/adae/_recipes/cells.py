@@ -14,7 +14,14 @@ from adae._data.sampling import rows_for_each_level
 from adae._numerics import matching
 from adae._numerics.deviations import Deviations
 from adae._numerics.effects import Regression
-from adae._numerics.linear import cluster_within, kmeans, tensor, unit_rows, within_cluster_whitening
+from adae._numerics.linear import (
+    cluster_within,
+    kmeans,
+    squared_lengths,
+    tensor,
+    unit_rows,
+    within_cluster_whitening,
+)
 from adae._numerics.placement import place, reach
 from adae._recipes.features import Features
 from adae._recipes.guidance import Guidance
@@ -62,8 +69,10 @@ class Parameters:
     search_shrinkage: float = 0.35
     #: The axes' variances are evened out by this power in an atlas, and not at all in noisy data.
     evening: float = 0.2
-    #: The radius of the residual axes, where that of the others is 1.
-    residual: float = 0.4
+    #: The radius of the residual axes, relative to the spread within coarse clusters: a fixed one would hide
+    #: the subtypes of a tight lineage. It is at most `max_residual`, where the embedding's is 1.
+    residual: float = 1.2
+    max_residual: float = 0.45
     matched_shift: bool = True
     whitening: float = 6.0
     local_whitening: float = 1.0
@@ -106,8 +115,7 @@ def scaled_genes(sample: Sample) -> Deviations:
 
 def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     settings, n_cells = sample.settings, len(sample)
-    n_residual = _n_residual(settings.n_latent, n_cells, sample.values.shape[1], settings.n_clusters)
-    features, rotation, n_own = _axes(sample, n_residual, parameters)
+    features, rotation, n_own, n_residual = _axes(sample, parameters)
     sample = sample.subsample(rows_for_each_level(sample.levels(CONTINUOUS_BINS), parameters.correction_rows))
     sample = replace(sample, values=features.projection(rotation)(sample.values, sample.slots).numpy())
     training = sample.subsample(parameters.training_rows)
@@ -136,28 +144,29 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     correction = _soft_correction(sample, embedding.numpy(), n_cells, parameters)
     embedding = apply(correction, embedding, sample.slots)
     stages, populations = [*stages, *correction], _populations(embedding.numpy(), sample.rng, parameters)
+    n_read = n_own + n_residual
     if n_residual:
-        extra, n_own = shifted[:, n_own : n_own + n_residual].numpy(), n_own + n_residual
-        residuals, local = _residuals(sample, Sphere()(embedding).numpy(), extra, populations, parameters)
-        radius = parameters.residual * min(1, NOISY_CELLS / n_cells)
-        stages = [ResidualAxes((*stages, Sphere()), n_residual, residuals, radius, local)]
-        embedding = apply(stages, shifted[:, :n_own], sample.slots)
+        stages = [_residual_axes(sample, stages, shifted[:, :n_read], populations, parameters)]
+        embedding = apply(stages, shifted[:, :n_read], sample.slots)
     encoder, contest = _adversarial_autoencoder(sample, embedding.numpy(), populations, parameters)
     stages += [encoder, Sphere()]
     if guidance.usable.max() >= 0:
-        embedding = apply(stages, points[:, :n_own], training.slots)
-        stages = [guidance.guide(stages, embedding.numpy(), points[:, n_own:].numpy())]
-    elif whitening.shape[1] > n_own:
-        whitening, shift = whitening[:, :n_own], [stage.first(n_own) for stage in shift]
+        embedding = apply(stages, points[:, :n_read], training.slots)
+        stages = [guidance.guide(stages, embedding.numpy(), points[:, n_read:].numpy())]
+    elif whitening.shape[1] > n_read:
+        whitening, shift = whitening[:, :n_read], [stage.first(n_read) for stage in shift]
     return Fitted([features.projection(rotation @ whitening), *shift, *stages], history | contest, settings)
 
 
-def _axes(sample: Sample, n_residual: int, parameters: Parameters) -> tuple[Features, np.ndarray, int]:
-    """The rotation, and how many of its columns are the embedding's own."""
+def _axes(sample: Sample, parameters: Parameters) -> tuple[Features, np.ndarray, int, int]:
+    """The rotation, how many of its columns are denoised axes, and how many residual ones follow them."""
     settings, noisiness = sample.settings, min(1, NOISY_CELLS / len(sample))
+    n_residual = _n_residual(settings.n_latent, len(sample), sample.values.shape[1], settings.n_clusters)
     n_axes = max(settings.n_latent - n_residual, MIN_DIMENSIONS)
     n_extra = 0 if sample.label is None else N_EXTRA_FEATURES
     features = Features(scaled_genes(sample), settings.n_clusters, n_axes, sample.rng)
+    # Data of low rank leave only rounding errors.
+    n_residual *= len(features.axes.variances) >= n_axes + n_residual
     denoising = parameters.evening * (1 - noisiness), parameters.shrinkage * noisiness
     n_centroids = min(len(sample) // parameters.cells_per_centroid, parameters.max_centroids)
     n_runs = int(np.clip(parameters.pooled_cells // len(sample), 1, parameters.max_runs))
@@ -175,7 +184,7 @@ def _axes(sample: Sample, n_residual: int, parameters: Parameters) -> tuple[Feat
         advance(0.3)
     own = features.denoised(*denoising)
     residual = [features.residual_axes(own, n_residual) * EXTRA_SCALE] if n_residual else []
-    return features, np.hstack([own, *residual, *extra]), own.shape[1]
+    return features, np.hstack([own, *residual, *extra]), own.shape[1], n_residual
 
 
 def _matched_locations(
@@ -272,19 +281,20 @@ def _soft_correction(sample: Sample, points: np.ndarray, n_cells: int, parameter
     return [*stages, damping(points, sample.regression, parameters.damping * settings.strength)]
 
 
-def _residuals(
-    sample: Sample, embedding: np.ndarray, extra: np.ndarray, populations: np.ndarray, parameters: Parameters
-) -> tuple[np.ndarray, tuple[Stage, ...]]:
-    """The map to what `embedding` leaves of the `extra` features, and the levels' correction there."""
-    residuals = residual_map(embedding, extra)
-    if not sample.confounders:
-        return residuals, ()
+def _residual_axes(
+    sample: Sample, stages: list[Stage], features: Tensor, populations: np.ndarray, parameters: Parameters
+) -> ResidualAxes:
+    """Around the `stages`, which read all but the last of the `features`."""
+    inner, extra = (*stages, Sphere()), features[:, -N_RESIDUAL:].numpy()
+    embedding = apply(inner, features[:, :-N_RESIDUAL], sample.slots).numpy()
+    residuals, centres = residual_map(embedding, extra), group_means(embedding, populations)
+    spread = float(np.sqrt(squared_lengths(embedding - centres[populations]).mean()))
     # With centres at zero in the residual axes, only the embedding decides on a cell's clusters.
-    centres, points = (
-        group_means(np.c_[embedding, 0 * extra], populations),
-        np.c_[embedding, extra] @ residuals,
-    )
-    return residuals, (_soft_clusters(sample, parameters)(points, centres=centres, means=centres),)
+    points, centres = np.c_[embedding, extra] @ residuals, np.pad(centres, [(0, 0), (0, N_RESIDUAL)])
+    fit_clusters = _soft_clusters(sample, parameters)
+    correction = (fit_clusters(points, centres=centres, means=centres),) if sample.confounders else ()
+    radius = min(parameters.residual * spread, parameters.max_residual)
+    return ResidualAxes(inner, N_RESIDUAL, residuals, radius, correction)
 
 
 def _adversarial_autoencoder(

@@ -122,6 +122,12 @@ def unwrapped(stages: Sequence[Stage]) -> Iterator[Stage]:
         yield stage
 
 
+def without_levels(stages: Sequence[Stage]) -> tuple[Stage, ...]:
+    """All but the stages that read the confounders."""
+    kept = (stage for stage in stages if not stage.reads_levels)
+    return tuple(replace(s, stages=without_levels(s.stages)) if isinstance(s, Wrapper) else s for s in kept)
+
+
 def apply(stages: Sequence[Stage], values: Any, slots: Slots) -> Tensor:
     for stage in stages:
         values = stage(values, slots)

@@ -87,8 +87,9 @@ def fit(
     strength
         How hard to correct, from 0 (not at all) to 10. Higher values leak less and keep less signal.
     n_latent
-        Dimensions of the embedding: by default 50 for a cohort, and from 40 to 128 for cells, rising
-        with their number. Never more than the data have.
+        Dimensions of the embedding: by default 50 for a cohort, and from 24 to 128 for cells, by the
+        size of the data. Never more than the data have. From 40 up, 16 of those of up to 30,000 cells are
+        residual axes, which steady graph clustering.
     n_clusters
         Gene clusters: by default 1,000 for a cohort and none for cells. Fewer genes are not clustered.
     n_steps
