@@ -322,5 +322,4 @@ def test_a_strength_just_under_one_corrects_cells_as_one_does():
         adae.tl.fit(adata, "batch", label="label", strength=strength, progress=False)
         corrected = adae.tl.correct(adata, copy=True).layers["adae_corrected"]
         changes.append((corrected - adata.X).toarray().ravel())
-    print(np.corrcoef(*changes)[0, 1])
     assert np.corrcoef(*changes)[0, 1] > 0.9

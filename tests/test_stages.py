@@ -231,18 +231,13 @@ def test_residual_axes_are_rid_of_what_a_batch_adds_within_a_type():
     assert ours < plain - 0.05
 
 
-def test_residual_axes_do_not_hide_the_subtypes_of_a_tight_lineage(without):
+def test_residual_axes_do_not_hide_the_subtypes_of_a_tight_lineage():
     rng, codes = np.random.default_rng(0), np.arange(2400) % 16
     lineages = rng.normal(-1.2, 1, 1000) + 2.5 * (rng.random((4, 1000)) < 0.1)
     types = np.repeat(lineages, 4, axis=0) + 1.5 * (rng.random((16, 1000)) < 0.02)
-    adata = annotated(
-        rng.poisson(np.exp(types[codes])).astype(np.float32), batch=rng.choice(["a", "b"], 2400)
-    )
-    ours, plain = (
-        same_share(e, codes).mean() for e in (embed(adata), without(adata, cell_recipe, residual=0))
-    )
-    print(ours, plain, same_share(without(adata, cell_recipe, residual=99), codes).mean())
-    assert ours > plain - 0.05
+    counts = rng.poisson(np.exp(types[codes])).astype(np.float32)
+    adata = annotated(counts, batch=rng.choice(["a", "b"], 2400))
+    assert same_share(embed(adata), codes).mean() > 0.9  # 0.3 at the largest radius
 
 
 def test_data_of_low_rank_get_no_residual_axes():
