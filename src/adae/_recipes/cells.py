@@ -146,7 +146,8 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     stages, populations = [*stages, *correction], _populations(embedding.numpy(), sample.rng, parameters)
     n_read = n_own + n_residual
     if n_residual:
-        stages = [_residual_axes(sample, stages, shifted[:, :n_read], populations, parameters)]
+        stage = _residual_axes(sample, stages, shifted[:, :n_read], populations, parameters)
+        stages = [replace(stage, radius=stage.radius * min(1, NOISY_CELLS / n_cells))]
         embedding = apply(stages, shifted[:, :n_read], sample.slots)
     encoder, contest = _adversarial_autoencoder(sample, embedding.numpy(), populations, parameters)
     stages += [encoder, Sphere()]
