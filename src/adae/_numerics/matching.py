@@ -4,7 +4,6 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from scipy import sparse
 from scipy.sparse import csgraph
 
@@ -79,8 +78,18 @@ def find_pairs(
 def _neighbours(directions: np.ndarray, group: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     count = min(int(np.clip(len(group) // ROWS_PER_NEIGHBOUR, MIN_NEIGHBOURS, MAX_NEIGHBOURS)), len(group))
     blocks, own = np.array_split(directions, -(-len(directions) // QUERY_ROWS)), directions[group].T
-    best = [torch.from_numpy(block @ own).topk(count, sorted=False) for block in blocks]
-    return group[np.vstack([found.indices for found in best])], np.vstack([found.values for found in best])
+    places, values = map(np.vstack, zip(*(_largest(block @ own, count) for block in blocks), strict=True))
+    return group[places], values
+
+
+def _largest(similarity: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Takes each row's largest values out. For so few, `topk` and `argpartition` take twice as long."""
+    rows, places, values = np.arange(len(similarity)), [], []
+    for _ in range(count):
+        places.append(best := similarity.argmax(axis=1))
+        values.append(similarity[rows, best])
+        similarity[rows, best] = -np.inf
+    return np.stack(places, axis=1), np.stack(values, axis=1)
 
 
 def _pair_products(values: np.ndarray, pairs: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from adae._data.columns import Column
 from adae._data.design import Design
-from adae._numerics.linear import CPU, tensor
+from adae._numerics.linear import CPU, table, tensor
 
 
 class Slots(NamedTuple):
@@ -30,9 +30,9 @@ class Slots(NamedTuple):
     ) -> Slots:
         return cls(*(tensor(part, device) for part in design.slots(values, n_rows)))
 
-    def look_up(self, table: Tensor) -> Tensor:
-        """For each row, the weighted sum of its rows of `table`."""
-        return functional.embedding_bag(self.columns, table, per_sample_weights=self.weights, mode="sum")
+    def look_up(self, effects: Tensor) -> Tensor:
+        """For each row, the weighted sum of its rows of `effects`."""
+        return functional.embedding_bag(self.columns, effects, per_sample_weights=self.weights, mode="sum")
 
     def take(self, rows: Tensor | slice) -> Slots:
         return Slots(self.columns[rows], self.weights[rows])
@@ -91,7 +91,7 @@ class Stage:
     def on(self, device: torch.device, name: str) -> Tensor:
         """An array of this stage, moved to the device once."""
         if (device, name) not in self._tensors:
-            self._tensors[device, name] = tensor(getattr(self, name), device)
+            self._tensors[device, name] = table(getattr(self, name), device)
         return self._tensors[device, name]
 
     @cached_property

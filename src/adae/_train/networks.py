@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from adae._numerics.linear import matmul, tensor
+from adae._numerics.linear import matmul, table, tensor
 from adae._stages.base import Slots
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": functional.relu, "silu": functional.silu}
@@ -57,7 +57,7 @@ class Network:
         return [part for part in (*self.weights, *self.biases, self.side) if part is not None]
 
     def to(self, device: torch.device, *, trainable: bool = False) -> Network:
-        return self._converted(lambda part: tensor(part, device).clone().requires_grad_(trainable))
+        return self._converted(lambda part: table(part, device).requires_grad_(trainable))
 
     def stored(self) -> Network:
         return self._converted(lambda part: part.detach().cpu().numpy().copy())
