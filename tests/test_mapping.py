@@ -128,28 +128,36 @@ def test_a_type_that_the_reference_lacks_is_novel_and_doubted(pancreas):
     assert (obs["label_confidence"][is_new] > 0.8).mean() < 0.2
 
 
-def test_a_response_that_differs_between_known_types_is_not_taken_for_a_new_type():
-    adata, rng = cells(3000, 400, n_types=8, effect=0.2), np.random.default_rng(0)
-    is_query, codes = (
-        (adata.obs["batch"] == "b2").to_numpy(),
-        adata.obs["label"].str[1].astype(int).to_numpy(),
-    )
-    embed(reference := adata[~is_query & (codes > 0)].copy())
-    response = rng.lognormal(1, 1.2, (8, 12))
-    response[0] = np.e
-    values = adata.X[is_query]
-    values[:, :12] += rng.poisson(response[codes[is_query]])
-    novelty = transferred(holding(adata[is_query], values), reference)["adae_novelty"]
-    assert np.median(novelty[codes[is_query] > 0]) < 0.045  # 0.1 if every gene counts alike
-    assert roc_auc_score(codes[is_query] == 0, novelty) > 0.9
+def test_a_response_that_differs_between_lineages_is_not_taken_for_a_new_type():
+    rng = np.random.default_rng(0)
+    kind, batch = rng.integers(9, size=3000), rng.integers(3, size=3000)
+    lineages, markers = 2.2 * (rng.random((3, 400)) < 0.12), 1.2 * (rng.random((9, 400)) < 0.08)
+    response = 1.5 * (rng.random((3, 400)) < 0.1)[kind // 3] * (batch == 2)[:, None]
+    counts = rng.poisson(np.exp(lineages[kind // 3] + markers[kind] + response - 1.2))
+    adata = annotated(counts.astype(np.float32), batch=batch.astype(str), label=kind.astype(str))
+    embed(reference := adata[(batch < 2) & (kind > 0)].copy())
+    obs = transferred(adata[batch == 2], reference)
+    novelty = obs.groupby(obs["label"] == "0")["adae_novelty"].median()
+    assert novelty[False] < 0.015  # 0.06 if relatives are not asked
+    assert novelty[True] > 0.25
+
+
+@pytest.mark.parametrize("n_cells", [20, 40, 60])
+def test_a_few_cells_of_several_known_types_are_not_novel(n_cells):
+    adata = adae.datasets.pancreas()
+    embed(reference := adata[adata.obs["batch"].isin(["human1", "human2", "human4"])].copy())
+    query = adata[adata.obs["batch"] == "human3"]
+    draws = [transferred(query[start :: query.n_obs // n_cells], reference) for start in range(3)]
+    assert np.mean([(obs["adae_novelty"] > 0.5).mean() for obs in draws]) < 0.1
 
 
 def test_a_batch_that_scales_genes_and_so_moves_each_type_differently_is_not_novel():
     adata, rng = cells(2400, 400, n_types=8, effect=0.2), np.random.default_rng(0)
     reference, query = adata[adata.obs["batch"] != "b2"].copy(), adata[adata.obs["batch"] == "b2"]
     embed(reference)
-    scaled = holding(query, rng.poisson(query.X * np.exp(rng.normal(0, 1.2, 400))))
-    assert transferred(scaled, reference)["adae_novelty"].median() < 0.15
+    scaled = holding(query, rng.poisson(query.X * np.exp(rng.normal(0, 2, 400))))
+    # 0.04 without the slopes, and 0.19 if every gene counts alike.
+    assert transferred(scaled, reference)["adae_novelty"].median() < 0.025
 
 
 @pytest.mark.parametrize(

@@ -22,12 +22,15 @@ from adae._numerics.linear import (
     principal_axes,
     product,
     squared_lengths,
+    tensor,
     unit_rows,
 )
 
 SAMPLE_ROWS, CALIBRATION_ROWS, N_LEFT_OUT = 3600, 800, 2
 MAX_CENTROIDS, ROWS_PER_CENTROID = 100, 20
 N_AXES, N_TYPES, ROWS_PER_GROUP = 24, 16, 16
+#: A small query has smaller groups, lest each mix several types. Under `SURE_ROWS`, a group counts in part.
+MIN_GROUPS, SURE_ROWS = 24, 8
 #: A batch's shift is fitted on this share of its groups, those that fit best.
 SHIFT_QUANTILE = 0.7
 #: A shift is believed as far as distinct populations share it: up to this many times their variance.
@@ -36,9 +39,12 @@ SHIFT_SUPPORT = 8.0
 SLOPE_PRIOR = 0.5
 #: The share of a gene's squared shift by which its shift is taken to vary between types.
 SHIFT_DOUBT = 0.1
-USUAL_QUANTILE = 0.9
+#: How far a lineage reaches, and how far a cell's groups do, in cosine distance.
+LINEAGE_WIDTH, GROUP_WIDTH = 0.3, 0.07
+#: The usual misfit is a quantile. Groups are too few for a high one, so theirs is a multiple of a lower one.
+ROW_QUANTILE, GROUP_QUANTILE, GROUP_ALLOWANCE = 0.9, 0.75, 1.3
 #: Novelty is one half at this many times the usual misfit.
-HALF_NOVEL, STEEPNESS = 2.0, 4
+HALF_NOVEL, STEEPNESS = 2.0, 8
 #: Misplacement in the embedding counts less than misfit among the genes: known rare types lie far out too.
 WEIGHTS = np.array([1, 1 / 3])
 
@@ -51,10 +57,10 @@ class Groups(NamedTuple):
     level_offsets: np.ndarray
     centres: np.ndarray
 
-    def of(self, values: Block, levels: np.ndarray) -> np.ndarray:
-        return nearest(
-            product(filled(values, self.mean), self.axes) - self.level_offsets[levels], self.centres
-        )
+    def average(self, by_group: np.ndarray, values: Block, levels: np.ndarray) -> np.ndarray:
+        """For each cell, the mean of `by_group` over the groups that it is near."""
+        points = unit_rows(product(filled(values, self.mean), self.axes) - self.level_offsets[levels])
+        return tensor(points @ (self.centres.T / GROUP_WIDTH)).softmax(dim=1).numpy() @ by_group
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,12 +102,11 @@ class Reference:
             alone.append(others.misfit_of_rows(own := values[rows], embedding[rows]))
             if are_cells and len(rows) >= ROWS_PER_GROUP:
                 groups, misfit, _ = others.misfit_of_cells(own, embedding[rows], rows * 0, 1, rng)
-                grouped.append(misfit[groups.of(own, rows * 0)])
-        usual = [
-            np.quantile(np.vstack(part), USUAL_QUANTILE, axis=0).clip(1e-6)
-            for part in (alone, grouped or alone)
-        ]
-        return replace(summary(codes >= 0), usual_of_rows=usual[0], usual_of_groups=usual[1])
+                grouped.append(groups.average(misfit, own, rows * 0))
+        of_rows = of_groups = np.quantile(np.vstack(alone), ROW_QUANTILE, axis=0).clip(1e-6)
+        if grouped:
+            of_groups = GROUP_ALLOWANCE * np.quantile(np.vstack(grouped), GROUP_QUANTILE, axis=0).clip(1e-6)
+        return replace(summary(codes >= 0), usual_of_rows=of_rows, usual_of_groups=of_groups)
 
     def misfit_of_rows(self, values: Block, embedding: np.ndarray) -> np.ndarray:
         scaled = Deviations.around(values, self.mean, self.weight)
@@ -124,7 +129,8 @@ class Reference:
             inside = scaled.within(Regression(indicator(levels), types))
         axes = principal_axes(inside, N_AXES, rng, n_rounds=2).first(N_AXES).directions
         points, axes = inside @ axes, axes * scaled.weight[:, None]
-        codes = kmeans(unit_rows(points), len(levels) // ROWS_PER_GROUP + 1, rng, spherical=True)
+        n_groups = max(len(levels) // ROWS_PER_GROUP + 1, min(len(levels) // 3, MIN_GROUPS))
+        codes = kmeans(unit_rows(points), n_groups, rng, spherical=True)
         offsets, seen = product(filled(values, scaled.mean), axes) - points, np.unique(levels)
         level_offsets = np.tile(offsets.mean(axis=0), (n_levels, 1))
         level_offsets[seen] = group_means(offsets, levels)[seen]
@@ -134,13 +140,22 @@ class Reference:
         spread = (group_means(scaled.squared_lengths(), codes) - squared_lengths(scaled.means(codes))) * sizes
         sampling = (spread + spread.sum() / max((sizes - 1).sum(), 1)) / sizes**2
         misfit = self._distances(means + scaled.mean * scaled.weight, sampling, sizes, is_present)
+        misfit = np.c_[misfit, self._misplacement(group_means(embedding, codes))]
+        by_level = self._misplacement_of_levels(embedding, codes, levels, n_levels)
+        return groups, misfit * np.minimum(sizes / SURE_ROWS, 1)[:, None], by_level
+
+    def _misplacement_of_levels(
+        self, embedding: np.ndarray, codes: np.ndarray, levels: np.ndarray, n_levels: int
+    ) -> np.ndarray:
+        """The median over a level's parts of the groups. One of mixed types lies between their centroids."""
         parts, by_level = renumber(codes, levels), np.zeros(n_levels)
-        scatter = squared_lengths(embedding - group_means(embedding, codes)[codes]).mean() / group_sizes(
-            parts
+        offsets = embedding - self.embedded[nearest(embedding, self.embedded)]
+        by_part = np.minimum(
+            self._misplacement(group_means(embedding, parts)), squared_lengths(group_means(offsets, parts))
         )
-        by_row = self._misplacement(group_means(embedding, parts))[parts] - scatter
-        by_level[levels] = group_medians(by_row, levels)
-        return groups, np.c_[misfit, self._misplacement(group_means(embedding, codes))], by_level
+        scatter = squared_lengths(embedding - group_means(embedding, codes)[codes]).mean()
+        by_level[levels] = group_medians(by_part[parts] - scatter / group_sizes(parts), levels)
+        return by_level
 
     def _distances(
         self, profiles: np.ndarray, sampling: np.ndarray, sizes: np.ndarray, is_present: np.ndarray
@@ -148,7 +163,8 @@ class Reference:
         """From each group to the nearest centroid, less depth, sampling noise and the batch's effect.
 
         That effect is a shift and a slope for each gene, since a batch cannot raise what a type lacks.
-        Genes that it moves far count for less, because it moves them unevenly.
+        Genes that it moves far count for less, because it moves them unevenly. What a group's relatives
+        still share is the effect on their lineage.
         """
         centroids = moved = unit_rows((self.centroids + self.mean * self.weight) * is_present)
         lengths = np.maximum(squared_lengths(profiles) - sampling, sampling) + 1e-12
@@ -156,19 +172,30 @@ class Reference:
         noise, trust = sampling / lengths, np.ones(profiles.shape[1], np.float32)
         for _ in range(4):
             chosen = nearest(profiles * trust, moved * trust)
-            misfit = squared_lengths((profiles - moved[chosen]) * trust) - noise * np.square(trust).mean()
+            residuals, by_chance = (profiles - moved[chosen]) * trust, noise * np.square(trust).mean()
+            misfit = squared_lengths(residuals) - by_chance
             weights, matched = sizes * (misfit <= np.quantile(misfit, SHIFT_QUANTILE)), centroids[chosen]
             weights, gaps = weights / weights.sum(), profiles - matched
             shift, apart = weights @ gaps, centroids - weights @ matched
             slopes = weights @ (apart[chosen] * gaps) / (weights @ apart[chosen] ** 2 + prior + 1e-12)
             shares = sizes / sizes.sum()
             support = SHIFT_SUPPORT * shares @ squared_lengths(matched - shares @ matched)
-            moved = centroids + (shift + slopes * apart) * support / (support + shift @ shift + 1e-12)
+            belief = support / (support + shift @ shift + 1e-12)
+            moved = centroids + belief * (shift + slopes * apart)
             trust = (1 + SHIFT_DOUBT * shift**2 * is_present.sum() / (weights @ noise + 1e-12)) ** -0.5
-        return misfit
+        relatives = belief * _relatives(profiles - shares @ profiles, sizes, chosen, misfit)
+        return squared_lengths(residuals - relatives @ residuals) - by_chance - relatives**2 @ by_chance
 
     def _misplacement(self, embedding: np.ndarray) -> np.ndarray:
         return squared_lengths(embedding - self.embedded[nearest(embedding, self.embedded)])
+
+
+def _relatives(profiles: np.ndarray, sizes: np.ndarray, chosen: np.ndarray, misfit: np.ndarray) -> np.ndarray:
+    """For each group, weights of like ones that fit other centroids well: a new type cannot excuse itself."""
+    directions, misfit = unit_rows(profiles), misfit.clip(1e-4)
+    weights = np.exp((directions @ directions.T - 1) / LINEAGE_WIDTH - misfit / np.median(misfit))
+    weights *= sizes * (chosen[:, None] != chosen)
+    return weights / (weights.sum(axis=1, keepdims=True) + ROWS_PER_GROUP)
 
 
 def as_novelty(times_usual: np.ndarray) -> np.ndarray:

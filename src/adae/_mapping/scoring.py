@@ -33,7 +33,7 @@ def embed_and_score(
         levels, sampled = survey.levels[rows], [column[rows] for column in codes]
         embedding = embed_block(model, CPU, values, *sampled)
         groups, misfit, misplacement = reference.misfit_of_cells(values, embedding, levels, n_levels, rng)
-        by_group = as_novelty((WEIGHTS * misfit / reference.usual_of_groups).max(axis=1))
+        by_group = (WEIGHTS * misfit / reference.usual_of_groups).astype(np.float32)
         by_level = as_novelty(misplacement / reference.usual_of_groups[1])
         design = model.design.matrix(sampled, len(rows))
         gains = np.prod([stage.gains(design) for stage in model.stages], axis=0)
@@ -60,7 +60,7 @@ def _score_cells(
     levels: np.ndarray,
     *__: np.ndarray,
 ) -> np.ndarray:
-    own = by_group[groups.of(values, levels)]
+    own = as_novelty(groups.average(by_group, values, levels).max(axis=1))
     return own + (1 - own) * by_level[levels]
 
 
