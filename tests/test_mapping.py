@@ -151,13 +151,29 @@ def test_a_few_cells_of_several_known_types_are_not_novel(n_cells):
     assert np.mean([(obs["adae_novelty"] > 0.5).mean() for obs in draws]) < 0.1
 
 
+@pytest.mark.parametrize("n_cells", [100, 200])
+def test_a_reference_of_few_cells_does_not_find_every_query_novel(pancreas, n_cells):
+    whole, query, *_ = pancreas
+    for seed in range(3):
+        embed(reference := whole[np.random.default_rng(seed).permutation(whole.n_obs)[:n_cells]].copy())
+        assert (transferred(query, reference)["adae_novelty"] > 0.5).mean() < 0.4
+
+
+def test_copies_of_a_few_cells_have_a_novelty(pancreas):
+    reference, query, *_ = pancreas
+    for start in range(0, 30, 3):
+        copies = query.X[np.repeat(np.arange(start, start + 3), 20)]
+        novelty = transferred(holding(query[:60], copies), reference)["adae_novelty"]
+        assert np.isfinite(novelty).all()
+
+
 def test_a_batch_that_scales_genes_and_so_moves_each_type_differently_is_not_novel():
     adata, rng = cells(2400, 400, n_types=8, effect=0.2), np.random.default_rng(0)
     reference, query = adata[adata.obs["batch"] != "b2"].copy(), adata[adata.obs["batch"] == "b2"]
     embed(reference)
     scaled = holding(query, rng.poisson(query.X * np.exp(rng.normal(0, 2, 400))))
-    # 0.04 without the slopes, and 0.19 if every gene counts alike.
-    assert transferred(scaled, reference)["adae_novelty"].median() < 0.025
+    # 0.1 without the slopes, and 0.24 if every gene counts alike.
+    assert transferred(scaled, reference)["adae_novelty"].median() < 0.09
 
 
 @pytest.mark.parametrize(

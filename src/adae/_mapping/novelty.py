@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adae._data.groups import group_means, group_medians, group_sizes, indicator, renumber
+from adae._data.groups import group_means, group_medians, indicator, renumber
 from adae._data.rows import Block, filled, gene_means, stored_values, with_values
 from adae._numerics.deviations import Deviations
 from adae._numerics.effects import Covariates, Regression
@@ -44,7 +44,9 @@ LINEAGE_WIDTH, GROUP_WIDTH = 0.3, 0.07
 #: The usual misfit is a quantile. Groups are too few for a high one, so theirs is a multiple of a lower one.
 ROW_QUANTILE, GROUP_QUANTILE, GROUP_ALLOWANCE = 0.9, 0.75, 1.3
 #: Novelty is one half at this many times the usual misfit.
-HALF_NOVEL, STEEPNESS = 2.0, 8
+HALF_NOVEL, STEEPNESS = 2.0, 4
+#: The misfit of a group is less noisy than that of a row, so its novelty can rise more steeply.
+GROUP_STEEPNESS = 8
 #: Misplacement in the embedding counts less than misfit among the genes: known rare types lie far out too.
 WEIGHTS = np.array([1, 1 / 3])
 
@@ -103,10 +105,16 @@ class Reference:
             if are_cells and len(rows) >= ROWS_PER_GROUP:
                 groups, misfit, _ = others.misfit_of_cells(own, embedding[rows], rows * 0, 1, rng)
                 grouped.append(groups.average(misfit, own, rows * 0))
+        whole = summary(codes >= 0)
         of_rows = of_groups = np.quantile(np.vstack(alone), ROW_QUANTILE, axis=0).clip(1e-6)
         if grouped:
-            of_groups = GROUP_ALLOWANCE * np.quantile(np.vstack(grouped), GROUP_QUANTILE, axis=0).clip(1e-6)
-        return replace(summary(codes >= 0), usual_of_rows=of_rows, usual_of_groups=of_groups)
+            # A few small groups can fit by chance, but none can fit better than the centroids are known.
+            size = squared_lengths(whole.centroids + whole.mean * whole.weight).mean()
+            noise = of_rows / [size + 1e-12, 1] * len(whole.centroids) / n_rows
+            of_groups = (GROUP_ALLOWANCE * np.quantile(np.vstack(grouped), GROUP_QUANTILE, axis=0)).clip(
+                noise
+            )
+        return replace(whole, usual_of_rows=of_rows, usual_of_groups=of_groups)
 
     def misfit_of_rows(self, values: Block, embedding: np.ndarray) -> np.ndarray:
         scaled = Deviations.around(values, self.mean, self.weight)
@@ -138,6 +146,7 @@ class Reference:
 
         sizes, means = np.bincount(codes).astype(np.float32), inside.means(codes)
         spread = (group_means(scaled.squared_lengths(), codes) - squared_lengths(scaled.means(codes))) * sizes
+        spread = spread.clip(0)  # copies of one cell can round to less
         sampling = (spread + spread.sum() / max((sizes - 1).sum(), 1)) / sizes**2
         misfit = self._distances(means + scaled.mean * scaled.weight, sampling, sizes, is_present)
         misfit = np.c_[misfit, self._misplacement(group_means(embedding, codes))]
@@ -147,14 +156,15 @@ class Reference:
     def _misplacement_of_levels(
         self, embedding: np.ndarray, codes: np.ndarray, levels: np.ndarray, n_levels: int
     ) -> np.ndarray:
-        """The median over a level's parts of the groups. One of mixed types lies between their centroids."""
+        """The median over a level's parts of the groups.
+
+        A part of several known types lies between their centroids, so its cells must be misplaced alone too.
+        """
         parts, by_level = renumber(codes, levels), np.zeros(n_levels)
-        offsets = embedding - self.embedded[nearest(embedding, self.embedded)]
-        by_part = np.minimum(
-            self._misplacement(group_means(embedding, parts)), squared_lengths(group_means(offsets, parts))
-        )
         scatter = squared_lengths(embedding - group_means(embedding, codes)[codes]).mean()
-        by_level[levels] = group_medians(by_part[parts] - scatter / group_sizes(parts), levels)
+        together = self._misplacement(group_means(embedding, parts)) - scatter / np.bincount(parts)
+        alone = group_means(self._misplacement(embedding), parts) - self.usual_of_rows[1] / 2
+        by_level[levels] = group_medians(np.minimum(together, alone)[parts], levels)
         return by_level
 
     def _distances(
@@ -198,6 +208,6 @@ def _relatives(profiles: np.ndarray, sizes: np.ndarray, chosen: np.ndarray, misf
     return weights / (weights.sum(axis=1, keepdims=True) + ROWS_PER_GROUP)
 
 
-def as_novelty(times_usual: np.ndarray) -> np.ndarray:
-    excess = (times_usual / HALF_NOVEL).clip(0, 1e3) ** STEEPNESS
+def as_novelty(times_usual: np.ndarray, steepness: float = STEEPNESS) -> np.ndarray:
+    excess = (times_usual / HALF_NOVEL).clip(0, 1e3) ** steepness
     return (excess / (1 + excess)).astype(np.float32)

@@ -8,7 +8,15 @@ import torch
 
 from adae._data.rows import Block
 from adae._data.sampling import sample_rows
-from adae._mapping.novelty import HALF_NOVEL, ROWS_PER_GROUP, SAMPLE_ROWS, WEIGHTS, Groups, as_novelty
+from adae._mapping.novelty import (
+    GROUP_STEEPNESS,
+    HALF_NOVEL,
+    ROWS_PER_GROUP,
+    SAMPLE_ROWS,
+    WEIGHTS,
+    Groups,
+    as_novelty,
+)
 from adae._mapping.query import Query
 from adae._model.model import Model, embed_block, judged_genes, projection, reads_levels
 from adae._numerics.linear import CPU
@@ -60,7 +68,7 @@ def _score_cells(
     levels: np.ndarray,
     *__: np.ndarray,
 ) -> np.ndarray:
-    own = as_novelty(groups.average(by_group, values, levels).max(axis=1))
+    own = as_novelty(groups.average(by_group, values, levels).max(axis=1), GROUP_STEEPNESS)
     return own + (1 - own) * by_level[levels]
 
 
