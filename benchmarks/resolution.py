@@ -174,14 +174,18 @@ def score_null(folder: Path, method: str, names: list[str] | None) -> dict[str, 
     return scores
 
 
-def leiden(source: ad.AnnData, embedding: np.ndarray) -> dict[str, float]:
-    adata = ad.AnnData(obs=source.obs[[]], obsm={"embedding": np.asarray(embedding)})
-    sc.pp.neighbors(adata, use_rep="embedding", transformer="sklearn")
+def leiden_clusters(embedding: np.ndarray) -> np.ndarray:
+    adata = ad.AnnData(np.asarray(embedding))
+    sc.pp.neighbors(adata, use_rep="X", transformer="sklearn")
     sc.tl.leiden(adata, flavor="igraph", n_iterations=2)
-    labels, clusters = source.obs["label"].astype(str), adata.obs["leiden"]
+    return adata.obs["leiden"].cat.codes.to_numpy()
+
+
+def leiden(source: ad.AnnData, embedding: np.ndarray) -> dict[str, float]:
+    labels, clusters = source.obs["label"].astype(str), leiden_clusters(embedding)
     return {
         "labels": labels.nunique(),
-        "clusters": clusters.nunique(),
+        "clusters": clusters.max() + 1,
         "ARI": adjusted_rand_score(labels, clusters),
     }
 
