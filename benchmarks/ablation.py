@@ -55,6 +55,7 @@ CELL_CHANGES = {
     "No shrinkage": {"shrinkage": 0},
     "No matched shift": {"matched_shift": False},
     "No whitening": {"whitening": 0},
+    "No depth whitening": {"depth_whitening": 0},
     "No local whitening": {"local_whitening": 0},
     "No residual axes": {"residual": 0},
     "No adversary": {"contest": cells.PARAMETERS.contest._replace(categorical=0, continuous=0)},

@@ -12,6 +12,7 @@ from adae._data.columns import Column
 from adae._data.groups import group_means
 from adae._data.sampling import rows_for_each_level
 from adae._numerics import matching
+from adae._numerics.depth import depth_effect, depth_whitening
 from adae._numerics.deviations import Deviations
 from adae._numerics.effects import Regression
 from adae._numerics.linear import (
@@ -75,6 +76,7 @@ class Parameters:
     max_residual: float = 0.45
     matched_shift: bool = True
     whitening: float = 6.0
+    depth_whitening: float = 0.9
     local_whitening: float = 1.0
     training_rows: int = 5000
     metric: float = 0.75
@@ -117,7 +119,9 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     settings, n_cells = sample.settings, len(sample)
     features, rotation, n_own, n_residual = _axes(sample, parameters)
     sample = sample.subsample(rows_for_each_level(sample.levels(CONTINUOUS_BINS), parameters.correction_rows))
-    sample = replace(sample, values=features.projection(rotation)(sample.values, sample.slots).numpy())
+    projection = features.projection(rotation)
+    by_depth = depth_effect(sample.values) @ projection.matrix[:, :n_own]
+    sample = replace(sample, values=projection(sample.values, sample.slots).numpy())
     training = sample.subsample(parameters.training_rows)
 
     groups = matching.matching_groups(training.values, training.levels(CONTINUOUS_BINS), sample.rng)
@@ -127,6 +131,7 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     guidance = Guidance.of(points, training.label, training.levels())
     pairs = matching.find_pairs(points, groups, np.c_[training.strata, guidance.trusted])
     whitening = matching.whitening(points, pairs, parameters.whitening * settings.share_removed)
+    whitening @= depth_whitening(points @ whitening, by_depth @ whitening, parameters.depth_whitening)
     directions = unit_rows(points @ whitening)
     populations = _populations(directions, sample.rng, parameters)
     whitening @= within_cluster_whitening(directions, populations, parameters.local_whitening)
