@@ -27,6 +27,12 @@ def test_the_effect_of_depth_is_that_of_losing_molecules(counts, base):
     assert effect.mean() == pytest.approx(slope.mean() * np.log(counts.sum(axis=1)).std(), rel=0.1)
 
 
+def test_a_few_stray_values_do_not_sway_the_effect(counts):
+    values = logged(counts)
+    values[:3, 0] = 1e-30, 1e-6, 45
+    np.testing.assert_allclose(depth_effect(values), depth_effect(logged(counts)), rtol=0.2, atol=0.02)
+
+
 def test_values_that_are_not_logged_counts_are_left_alone(counts):
     values = np.sqrt(logged(counts) * np.random.default_rng(0).random(counts.shape, np.float32))
     np.testing.assert_array_equal(depth_whitening(values, depth_effect(values), 0.9), np.eye(300))

@@ -111,9 +111,8 @@ class Reference:
             # A few small groups can fit by chance, but none can fit better than the centroids are known.
             size = squared_lengths(whole.centroids + whole.mean * whole.weight).mean()
             noise = of_rows / [size + 1e-12, 1] * len(whole.centroids) / n_rows
-            of_groups = (GROUP_ALLOWANCE * np.quantile(np.vstack(grouped), GROUP_QUANTILE, axis=0)).clip(
-                noise
-            )
+            seen = np.quantile(np.vstack(grouped), GROUP_QUANTILE, axis=0)
+            of_groups = np.maximum(GROUP_ALLOWANCE * seen, noise)
         return replace(whole, usual_of_rows=of_rows, usual_of_groups=of_groups)
 
     def misfit_of_rows(self, values: Block, embedding: np.ndarray) -> np.ndarray:

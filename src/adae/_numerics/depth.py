@@ -22,10 +22,14 @@ def depth_effect(values: Block) -> np.ndarray:
     if (base := evidence.log_base(rows)) is None:
         return np.zeros(values.shape[1], np.float32)
     block, unit = sparse.csr_array(values[rows.index.to_numpy()]), float(np.log(base))
-    one_count, logs = np.expm1(rows["smallest"].to_numpy() * unit), np.nan_to_num(block.data) * unit
+    logs = (np.nan_to_num(block.data) * unit).clip(0, evidence.MAX_LOG_VALUE)
+    # A stray value near zero, as a decontamination leaves, is no count.
+    one_count = np.expm1(rows["smallest"].to_numpy() * unit)
+    one_count = one_count.clip(np.median(one_count) / 100)
     step, amounts = per_value(block, one_count), np.expm1(logs)
     # Any molecule may be lost, and the normalisation then raises the others.
     change = amounts / step * (np.log1p((amounts - step).clip(0)) - logs) + amounts / (1 + amounts)
+    change = change.clip(-evidence.MAX_LOG_VALUE, 1)  # the largest values leave only rounding errors
     return gene_means(with_values(block, change)) * np.log(one_count).std() / unit
 
 
