@@ -5,6 +5,7 @@ Cells
   Species mixing   The mixing of labels.py between human and mouse pancreas, fitted by donor.
   Purity           The mean of integration.py's three cases in kang_ifnb.
   Leiden ARI       That of resolution.py, as the mean over the four sets.
+  Mixtures         The same on cellbench_rnamix, whose samples differ in depth by design.
   Seeds            The agreement of resolution.py on the pancreas.
   Types of 60      Those resolved in a simulated atlas of 30,000 cells.
 Cohort
@@ -97,6 +98,7 @@ def scib_total(adata: ad.AnnData) -> Callable[[np.ndarray], float]:
 def cell_scorer(folder: Path) -> Scorer:
     sets, simulated = {name: single_cell(folder, name) for name in CELL_SETS}, atlas(30_000, n_lineages=6)
     totals = {name: scib_total(adata) for name, adata in sets.items()}
+    mixtures = single_cell(folder, "cellbench_rnamix")
     cases = [case for case, (name, *_) in CASES.items() if name == "kang_ifnb"]
 
     def scores(method: str) -> dict[str, float]:
@@ -106,6 +108,7 @@ def cell_scorer(folder: Path) -> Scorer:
             "Species mixing": mixing(embeddings[PANCREAS], sets[PANCREAS].obs, "species"),
             "Purity": np.mean([purity(method, sets["kang_ifnb"], case) for case in cases]),
             "Leiden ARI": np.mean([leiden(sets[name], embeddings[name])["ARI"] for name in sets]),
+            "Mixtures": leiden(mixtures, embed(method, mixtures))["ARI"],
             "Seeds": seed_agreement(method, sets[PANCREAS], embeddings[PANCREAS]),
             "Types of 60": resolution(embed(method, simulated), simulated.obs)["resolved"],
         }

@@ -147,7 +147,7 @@ def test_a_few_cells_of_several_known_types_are_not_novel(n_cells):
     adata = adae.datasets.pancreas()
     embed(reference := adata[adata.obs["batch"].isin(["human1", "human2", "human4"])].copy())
     query = adata[adata.obs["batch"] == "human3"]
-    draws = [transferred(query[start :: query.n_obs // n_cells], reference) for start in range(3)]
+    draws = [transferred(query[start :: query.n_obs // n_cells], reference) for start in range(10)]
     assert np.mean([(obs["adae_novelty"] > 0.5).mean() for obs in draws]) < 0.1
 
 

@@ -59,11 +59,13 @@ def up_to(adata, kind):
 
 def test_quality_on_the_shipped_pancreas():
     adata = adae.datasets.pancreas()
-    embedding = embed(adata)
-    assert same_share(embedding, adata.obs["label"]).mean() > 0.93
-    assert same_share(embedding, adata.obs["batch"]).mean() < 0.5
-    is_mouse = adata.obs["batch"].str.startswith("mouse")
-    assert same_share(embedding, is_mouse).mean() < 0.9  # 1 uncorrected, 0.5 at random
+    columns = adata.obs["label"], adata.obs["batch"], adata.obs["batch"].str.startswith("mouse")
+    # One fit's mixing moves by 0.02 with the seed or the BLAS.
+    embeddings = [embed(adata, rng=seed) for seed in range(5)]
+    label, batch, species = (np.mean([same_share(e, column) for e in embeddings]) for column in columns)
+    assert label > 0.93
+    assert batch < 0.5
+    assert species < 0.9  # 1 uncorrected, 0.5 at random
 
 
 def test_the_axes_of_centroids_resolve_rare_types_that_plain_components_lose(without):
