@@ -128,6 +128,22 @@ def test_a_type_that_the_reference_lacks_is_novel_and_doubted(pancreas):
     assert (obs["label_confidence"][is_new] > 0.8).mean() < 0.2
 
 
+def test_a_response_that_differs_between_known_types_is_not_taken_for_a_new_type():
+    adata, rng = cells(3000, 400, n_types=8, effect=0.2), np.random.default_rng(0)
+    is_query, codes = (
+        (adata.obs["batch"] == "b2").to_numpy(),
+        adata.obs["label"].str[1].astype(int).to_numpy(),
+    )
+    embed(reference := adata[~is_query & (codes > 0)].copy())
+    response = rng.lognormal(1, 1.2, (8, 12))
+    response[0] = np.e
+    values = adata.X[is_query]
+    values[:, :12] += rng.poisson(response[codes[is_query]])
+    novelty = transferred(holding(adata[is_query], values), reference)["adae_novelty"]
+    assert np.median(novelty[codes[is_query] > 0]) < 0.045
+    assert roc_auc_score(codes[is_query] == 0, novelty) > 0.9
+
+
 def test_a_response_that_differs_between_lineages_is_not_taken_for_a_new_type():
     rng = np.random.default_rng(0)
     kind, batch = rng.integers(9, size=3000), rng.integers(3, size=3000)
