@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from itertools import takewhile
+from threading import Event
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -79,6 +81,22 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> It
         return
     with ThreadPoolExecutor(_n_threads.get()) as pool:
         yield from pool.map(function, items)
+
+
+@contextmanager
+def on_spare_thread(steps: Iterator[None]) -> Iterator[None]:
+    """Takes as many of the `steps` as there is time for, if `own_state` found a thread to spare.
+
+    The caller takes the others itself. A step that fails is one of those, so its error is not lost.
+    """
+    is_over = Event()
+    with ThreadPoolExecutor(1) as pool:
+        if _n_threads.get() > 1:
+            pool.submit(list, takewhile(lambda _: not is_over.is_set(), steps))
+        try:
+            yield
+        finally:
+            is_over.set()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Any matrix as blocks of rows. The only place that knows the kinds of matrix."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -188,9 +189,11 @@ def stored_values(block: Block) -> np.ndarray:
 
 def with_values(block: Block, values: np.ndarray) -> Block:
     """A block of the same pattern with other `stored_values`."""
-    if sparse.issparse(block):
-        return _csr(values, block.indices, block.indptr, block.shape[1])
-    return values
+    if not sparse.issparse(block):
+        return values
+    other = copy.copy(block)
+    other.data = values
+    return other
 
 
 def per_value(block: Block, by_row: np.ndarray) -> np.ndarray:
@@ -201,16 +204,19 @@ def per_value(block: Block, by_row: np.ndarray) -> np.ndarray:
     return np.repeat(by_row, np.diff(block.indptr)) if sparse.issparse(block) else by_row[:, None]
 
 
-def logged(block: Block, factors: np.ndarray) -> Block:
+def logged(block: Block, factors: np.ndarray, *, overwrite: bool = False) -> Block:
     """`log1p` of each row times its factor. NumPy's own `log1p` and `expm1` take seven times as long."""
-    values = stored_values(block) * per_value(block, factors)
+    values = stored_values(block)
+    values = np.multiply(values, per_value(block, factors), out=values if overwrite else None)
     values += 1
     return with_values(block, np.log(values, out=values))
 
 
 def unlogged(block: Block, bases: np.ndarray | float = math.e) -> Block:
-    values = stored_values(block) * per_value(block, np.log(np.atleast_1d(bases)))
-    np.exp(values, out=values)
+    values = stored_values(block)
+    if np.any(bases != math.e):
+        values = values * per_value(block, np.log(np.atleast_1d(bases)))
+    values = np.exp(values)
     values -= 1
     return with_values(block, values)
 

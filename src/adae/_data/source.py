@@ -49,7 +49,7 @@ class Reader:
         scale = self.genes.scale
         if scale.log_base is None:
             return scale.apply(values, None if scale.total is None else self.totals(block, levels))
-        return logged(unlogged(values, self.log_bases[levels]), self.gains[levels])
+        return logged(unlogged(values, self.log_bases[levels]), self.gains[levels], overwrite=True)
 
     def totals(self, block: Block, levels: np.ndarray) -> np.ndarray:
         """Extra genes must not dilute a row, nor missing ones inflate it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -64,7 +65,7 @@ class Survey:
             raise ValueError(f"All values of the input are NaN. Choose another input with {option('layer')}.")
         if share:
             logger.warning("%d values (%.3g%%) are NaN and are imputed.", sum(n_nan), 100 * share)
-        sample = compact(rows.take(chosen) if rows.is_in_memory else stack(list(parts)))
+        sample = compact(rows.take(chosen) if rows.is_in_memory else stack([*chain(*parts)]))
         extreme = max(extremes, key=lambda place: abs(place[0]))
         return cls(rows, row_names, gene_names, confounders, levels, chosen, sample, sum(n_negative), extreme)
 
@@ -82,7 +83,7 @@ class Survey:
 
 def _inspect(block: Block, is_chosen: np.ndarray, numbers: np.ndarray) -> tuple:
     values, n_nan, infinite = stored_values(block), 0, np.empty(0, int)
-    sample = compact(block[np.flatnonzero(is_chosen)])
+    sample = [compact(block[np.flatnonzero(is_chosen)])] if is_chosen.any() else []
     if not values.size:
         return sample, 0, 0, infinite, (0.0, 0, 0)
     low, high = values.argmin(), values.argmax()

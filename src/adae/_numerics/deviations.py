@@ -96,9 +96,7 @@ class Deviations(LinearOperator):
 
     def _matmat(self, matrix: np.ndarray) -> np.ndarray:
         matrix = matrix * self.weight[:, None]
-        result = product(self.values, matrix)
-        result -= product(self.design, self.offsets @ matrix)
-        return result
+        return product(self.design, -self.offsets @ matrix, add_to=product(self.values, matrix))
 
     def _rmatmat(self, matrix: np.ndarray) -> np.ndarray:
         sums = product(self._by_gene, matrix, height=256) - self.offsets.T @ (self.design.T @ matrix)

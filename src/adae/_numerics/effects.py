@@ -59,9 +59,9 @@ class Regression:
             * (sizes > 1.5 * shrink_small)[design.indices]
             * np.repeat(self._weights, np.diff(design.indptr))
         )
-        self._weighted = sparse.csr_array(
-            (scaled, design.indices, design.indptr), shape=design.shape
-        ).T.tocsr()
+        # With wider indices, SciPy would copy those of the values to match.
+        pattern = design.indices.astype(np.int32), design.indptr.astype(np.int32)
+        self._weighted = sparse.csr_array((scaled, *pattern), shape=design.shape).T.tocsr()
         ridge = sparse.diags_array(
             (SMALL_LEVEL_PRIOR if shrink_small else 1e-3) / np.maximum(sizes, 1) + prior_rows
         )

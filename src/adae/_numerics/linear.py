@@ -47,15 +47,17 @@ def sparse_product(block: sparse.csr_array, matrix: torch.Tensor, rows: slice = 
     return functional.embedding_bag(indices, matrix, offsets, mode="sum", per_sample_weights=weights)
 
 
-def product(block: Block, matrix: np.ndarray, height: int = BLOCK_ROWS) -> np.ndarray:
-    result, right = np.empty((block.shape[0], matrix.shape[1]), np.float32), table(matrix)
+def product(
+    block: Block, matrix: np.ndarray, height: int = BLOCK_ROWS, add_to: np.ndarray | None = None
+) -> np.ndarray:
+    result = np.empty((block.shape[0], matrix.shape[1]), np.float32) if add_to is None else add_to
+    is_sparse = sparse.issparse(block)
+    right = table(matrix) if is_sparse else tensor(matrix)
 
     def fill(start: int) -> None:
         rows = slice(start, start + height)
-        is_sparse = sparse.issparse(block)
-        result[rows] = (
-            sparse_product(block, right, rows).numpy() if is_sparse else block[rows] @ right.numpy()
-        )
+        part = sparse_product(block, right, rows).numpy() if is_sparse else block[rows] @ right.numpy()
+        result[rows] = part if add_to is None else np.add(part, add_to[rows], out=part)
 
     list(in_parallel(fill, range(0, len(result), height)))
     return result
@@ -116,8 +118,9 @@ def squared_lengths(values: np.ndarray) -> np.ndarray:
     return np.einsum("ij,ij->i", values, values)
 
 
-def unit_rows(values: np.ndarray) -> np.ndarray:
-    return values / np.sqrt(np.maximum(squared_lengths(values), 1e-24))[:, None]
+def unit_rows(values: np.ndarray, *, overwrite: bool = False) -> np.ndarray:
+    lengths = np.sqrt(np.maximum(squared_lengths(values), 1e-24))
+    return np.divide(values, lengths[:, None], out=values if overwrite else None)
 
 
 def nearest(points: np.ndarray, centres: np.ndarray) -> np.ndarray:

@@ -137,6 +137,9 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     whitening @= within_cluster_whitening(directions, populations, parameters.local_whitening)
     untouched = np.eye(rotation.shape[1] - n_own, dtype=np.float32)
     whitening = block_diag(whitening / (points @ whitening).std(), untouched)
+    projection, n_read = features.projection(rotation @ whitening), n_own + n_residual
+    if rotation.shape[1] == n_read:
+        sample.on_projection(projection)
     sample, training = (replace(part, values=part.values @ whitening) for part in (sample, training))
     shift = [_level_shift(sample, training, location @ whitening)] if sample.confounders else []
     advance(0.4)
@@ -149,7 +152,6 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
     correction = _soft_correction(sample, embedding.numpy(), n_cells, parameters)
     embedding = apply(correction, embedding, sample.slots)
     stages, populations = [*stages, *correction], _populations(embedding.numpy(), sample.rng, parameters)
-    n_read = n_own + n_residual
     if n_residual:
         stage = _residual_axes(sample, stages, shifted[:, :n_read], populations, parameters)
         stages = [replace(stage, radius=stage.radius * min(1, NOISY_CELLS / n_cells))]
@@ -160,8 +162,9 @@ def fit(sample: Sample, parameters: Parameters = PARAMETERS) -> Fitted:
         embedding = apply(stages, points[:, :n_read], training.slots)
         stages = [guidance.guide(stages, embedding.numpy(), points[:, n_read:].numpy())]
     elif whitening.shape[1] > n_read:
-        whitening, shift = whitening[:, :n_read], [stage.first(n_read) for stage in shift]
-    return Fitted([features.projection(rotation @ whitening), *shift, *stages], history | contest, settings)
+        projection = features.projection(rotation @ whitening[:, :n_read])
+        shift = [stage.first(n_read) for stage in shift]
+    return Fitted([projection, *shift, *stages], history | contest, settings)
 
 
 def _axes(sample: Sample, parameters: Parameters) -> tuple[Features, np.ndarray, int, int]:

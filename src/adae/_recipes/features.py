@@ -82,7 +82,7 @@ class Features:
         it would make it a clump. So a mean leaves the plain axes only as far as its two halves agree.
         """
         scaled, plain = _some_rows(self.scaled, self._rng, n_rows), self._plain
-        directions = unit_rows(scaled @ rotation)
+        directions = unit_rows(scaled @ rotation, overwrite=True)
 
         def centroids(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             codes = kmeans(directions, n_centroids, rng, spherical=True)

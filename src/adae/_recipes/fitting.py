@@ -24,6 +24,7 @@ from adae._options import Options, Settings
 from adae._recipes import cells, cohort, metcc, paper
 from adae._recipes.choice import choose_settings
 from adae._recipes.sample import Fitted, Sample, rows_to_learn_from
+from adae._stages.projection import Projection
 
 MIN_ROWS = 4
 SELECTION_ROWS, REFERENCE_ROWS = 20_000, 8000
@@ -136,9 +137,10 @@ def fit_model(
     label: Column | None,
     rng: np.random.Generator,
     device: torch.device,
+    on_projection: Callable[[Projection], None],
 ) -> Model:
     sample, rows = draw_sample(source, settings, method, protected, label, rng, device)
-    stages, history, settings = RECIPES[settings.recipe](sample)
+    stages, history, settings = RECIPES[settings.recipe](replace(sample, on_projection=on_projection))
     seen = [*([label] if label else []), *protected]
     model = Model(
         method=method,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from adae._data.sampling import sample_rows
 from adae._numerics.effects import Covariates, Regression
 from adae._options import Settings
 from adae._stages.base import Slots, Stage
+from adae._stages.projection import Projection
 from adae._train.joint import Knots
 from adae._train.loop import History
 
@@ -31,6 +32,7 @@ class Sample:
 
     `confounders` are those to remove. `protected` are the columns whose effect the data support, and
     `covariates` their numbers. `classes` is the first named column of classes, whatever its effect.
+    A recipe may pass its first stage to `on_projection` early, if the later ones keep every dimension.
     """
 
     values: Block
@@ -43,6 +45,7 @@ class Sample:
     settings: Settings
     rng: np.random.Generator
     device: torch.device
+    on_projection: Callable[[Projection], None] = lambda _: None
 
     def __len__(self) -> int:
         return self.values.shape[0]

@@ -3,8 +3,8 @@
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import fields, replace
-from functools import partial
 
 import numpy as np
 from anndata import AnnData
@@ -24,8 +24,7 @@ from adae._data.inputs import MaskVar, choose_genes, choose_matrix, require_writ
 from adae._data.rows import Rows
 from adae._data.separability import nesting, require_separable
 from adae._data.source import Source
-from adae._model.model import embed_block, reads_levels
-from adae._numerics.linear import CPU
+from adae._model.final_pass import FinalPass
 from adae._options import Loss, Method, Options, Preset, Regime, Settings
 from adae._recipes.fitting import fit_model, open_training_rows
 from adae._runtime import Device, choose_device, own_state, progress_bar
@@ -151,9 +150,10 @@ def fit(
             rows, adata.obs_names, names, mask, confounders, options, generator
         )
         _announce(source, settings, [*confounders, *labels, *protected], progress=progress)
-        model = fit_model(source, settings, method, protected, next(iter(labels), None), generator, device)
-        codes = [column.values for column in confounders] if reads_levels(model) else []
-        embedding = source.map(partial(embed_block, model, CPU if rows.is_distributed else device), *codes)
+        with closing(FinalPass(source, settings.n_latent, device)) as final:
+            guide = next(iter(labels), None)
+            model = fit_model(source, settings, method, protected, guide, generator, device, final.start)
+            embedding = final.finish(model)
     settings = replace(model.settings, n_latent=embedding.shape[1])
     model = replace(
         model,
