@@ -42,6 +42,10 @@ def cohort(n=180, n_genes=120, n_batches=3, signal=0.5, case_share=0.5, seed=0):
     return annotated(values.astype(np.float32), batch=[f"b{b}" for b in batch], label=label)
 
 
+def logged(counts, total=1e4):
+    return np.log1p(counts / counts.sum(axis=1, keepdims=True).clip(1) * total).astype(np.float32)
+
+
 def embed(adata, confounder="batch", **options):
     adae.tl.fit(adata, confounder, progress=False, **options)
     return adata.obsm["X_adae"]

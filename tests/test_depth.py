@@ -3,13 +3,9 @@
 import numpy as np
 import pytest
 from sklearn.neighbors import NearestNeighbors
-from support import annotated, embed, same_share
+from support import annotated, embed, logged, same_share
 
 from adae._numerics.depth import depth_effect, depth_whitening
-
-
-def logged(counts):
-    return np.log1p(counts / counts.sum(axis=1, keepdims=True) * 2000).astype(np.float32)
 
 
 @pytest.fixture(scope="module")
@@ -21,20 +17,20 @@ def counts():
 @pytest.mark.parametrize("base", [np.e, 2])
 def test_the_effect_of_depth_is_that_of_losing_molecules(counts, base):
     thinned = np.random.default_rng(1).binomial(counts, 0.8)
-    slope = (logged(thinned) - logged(counts)).mean(axis=0) / -np.log(0.8) / np.log(base)
-    effect = depth_effect(logged(counts) / np.float32(np.log(base)))
+    slope = (logged(thinned, 2000) - logged(counts, 2000)).mean(axis=0) / -np.log(0.8) / np.log(base)
+    effect = depth_effect(logged(counts, 2000) / np.float32(np.log(base)))
     assert np.corrcoef(slope, effect)[0, 1] > 0.8
     assert effect.mean() == pytest.approx(slope.mean() * np.log(counts.sum(axis=1)).std(), rel=0.1)
 
 
 def test_a_few_stray_values_do_not_sway_the_effect(counts):
-    values = logged(counts)
+    values = logged(counts, 2000)
     values[:3, 0] = 1e-30, 1e-6, 45
-    np.testing.assert_allclose(depth_effect(values), depth_effect(logged(counts)), rtol=0.2, atol=0.02)
+    np.testing.assert_allclose(depth_effect(values), depth_effect(logged(counts, 2000)), rtol=0.2, atol=0.02)
 
 
 def test_values_that_are_not_logged_counts_are_left_alone(counts):
-    values = np.sqrt(logged(counts) * np.random.default_rng(0).random(counts.shape, np.float32))
+    values = np.sqrt(logged(counts, 2000) * np.random.default_rng(0).random(counts.shape, np.float32))
     np.testing.assert_array_equal(depth_whitening(values, depth_effect(values), 0.9), np.eye(300))
 
 

@@ -6,16 +6,12 @@ import anndata as ad
 import numpy as np
 import pytest
 from scipy import sparse
-from support import annotated, cells, cohort, embed, predictability, quick, same_share
+from support import annotated, cells, cohort, embed, logged, predictability, quick, same_share
 
 import adae
 from adae._data.columns import read_columns
 from adae._data.genes import absent_genes
 from adae._recipes.fitting import log_values
-
-
-def logged(counts, total=1e4):
-    return np.log1p(counts / counts.sum(axis=1, keepdims=True) * total).astype(np.float32)
 
 
 def recipe(adata):

@@ -5,19 +5,16 @@ import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
-from support import annotated, cells, cohort, embed, mapped
+from support import annotated, cells, cohort, embed, logged, mapped
 
 import adae
 from adae._data.rows import dense
 from adae._mapping.annotation import Annotation
+from adae._mapping.misfit import Profiles, match
 
 
 def holding(adata, values):
     return ad.AnnData(np.asarray(values, np.float32), obs=adata.obs.copy(), var=adata.var[[]])
-
-
-def logged(counts, total=1e4):
-    return np.log1p(counts / counts.sum(axis=1, keepdims=True).clip(1) * total)
 
 
 def transferred(query, reference, **options):
@@ -126,6 +123,31 @@ def test_a_type_that_the_reference_lacks_is_novel_and_doubted(pancreas):
     is_new = obs["label"] == "alpha"
     assert roc_auc_score(is_new, obs["adae_novelty"]) > 0.9
     assert (obs["label_confidence"][is_new] > 0.8).mean() < 0.2
+
+
+@pytest.mark.parametrize("unit", [1, 0.01])
+def test_a_relative_that_only_lacks_a_few_markers_is_doubted(unit):
+    rng = np.random.default_rng(0)
+    kind, batch = rng.integers(6, size=3000), rng.integers(3, size=3000)
+    rates = np.exp(rng.normal(-1.3, 0.6, 1000) + 2 * (rng.random((6, 1000)) < 0.1))
+    rates[1, :4] = 5
+    rates[0] = np.r_[np.zeros(4), rates[1, 4:]]
+    counts = rng.poisson(rates[kind] * np.exp(0.2 * rng.normal(size=(3, 1000)))[batch])
+    adata = annotated(unit * logged(counts, 500), batch=batch.astype(str), label=kind.astype(str))
+    embed(reference := adata[(batch < 2) & (kind > 0)].copy(), normalize=False, regime="cells")
+    obs = transferred(adata[batch == 2], reference)
+    is_confident = (obs["label_confidence"] > 0.8).groupby(obs["label"] == "0").mean()
+    assert is_confident[True] < 0.1
+    assert is_confident[False] > 0.95
+
+
+def test_a_group_between_two_centroids_fits_and_one_beside_them_does_not():
+    rng = np.random.default_rng(0)
+    centroids = rng.gamma(1, 1, (12, 300)).astype(np.float32)
+    between, beside = (0.6 * centroids[0] + 0.4 * other for other in (centroids[1], rng.gamma(1, 1, 300)))
+    means = np.vstack([centroids, between, beside]).astype(np.float32)
+    distances = match(Profiles(means, np.full(14, 1e-3), np.full(14, 16.0)), centroids, 300).distances
+    assert distances[-2] < 0.2 * distances[-1]
 
 
 def test_a_response_that_differs_between_known_types_is_not_taken_for_a_new_type():

@@ -13,6 +13,7 @@ import numpy as np
 
 from adae._data.groups import group_means, group_medians, indicator, renumber
 from adae._data.rows import Block, filled, gene_means, stored_values, with_values
+from adae._mapping.misfit import Profiles, lost_markers, match
 from adae._numerics.deviations import Deviations
 from adae._numerics.effects import Covariates, Regression
 from adae._numerics.linear import (
@@ -31,24 +32,18 @@ MAX_CENTROIDS, ROWS_PER_CENTROID = 100, 20
 N_AXES, N_TYPES, ROWS_PER_GROUP = 24, 16, 16
 #: A small query has smaller groups, lest each mix several types. Under `SURE_ROWS`, a group counts in part.
 MIN_GROUPS, SURE_ROWS = 24, 8
-#: A batch's shift is fitted on this share of its groups, those that fit best.
-SHIFT_QUANTILE = 0.7
-#: A shift is believed as far as distinct populations share it: up to this many times their variance.
-SHIFT_SUPPORT = 8.0
-#: A slope is halved for a gene that varies this much, relative to the mean gene.
-SLOPE_PRIOR = 0.5
-#: The share of a gene's squared shift by which its shift is taken to vary between types.
-SHIFT_DOUBT = 0.1
-#: How far a lineage reaches, and how far a cell's groups do, in cosine distance.
-LINEAGE_WIDTH, GROUP_WIDTH = 0.3, 0.07
+#: How far a cell's groups reach, in cosine distance.
+GROUP_WIDTH = 0.07
 #: The usual misfit is a quantile. Groups are too few for a high one, so theirs is a multiple of a lower one.
 ROW_QUANTILE, GROUP_QUANTILE, GROUP_ALLOWANCE = 0.9, 0.75, 1.3
 #: Novelty is one half at this many times the usual misfit.
 HALF_NOVEL, STEEPNESS = 2.0, 4
-#: The misfit of a group is less noisy than that of a row, so its novelty can rise more steeply.
-GROUP_STEEPNESS = 8
 #: Misplacement in the embedding counts less than misfit among the genes: known rare types lie far out too.
-WEIGHTS = np.array([1, 1 / 3])
+ROW_WEIGHTS = np.array([1, 1 / 3])
+#: Groups are also judged by their lost markers. They are less noisy, so their novelty rises more steeply.
+GROUP_WEIGHTS, GROUP_STEEPNESS = np.array([1 / 3, 1 / 6, 1 / 2]), 12
+#: Groups may step between centroids, which takes away most of the noise in those.
+CENTROID_NOISE = 0.3
 
 
 class Groups(NamedTuple):
@@ -103,16 +98,17 @@ class Reference:
             others = summary(folds != fold)
             alone.append(others.misfit_of_rows(own := values[rows], embedding[rows]))
             if are_cells and len(rows) >= ROWS_PER_GROUP:
-                groups, misfit, _ = others.misfit_of_cells(own, embedding[rows], rows * 0, 1, rng)
+                groups, _, misfit = others.misfit_of_cells(own, embedding[rows], rows * 0, 1, rng)
                 grouped.append(groups.average(misfit, own, rows * 0))
         whole = summary(codes >= 0)
-        of_rows = of_groups = np.quantile(np.vstack(alone), ROW_QUANTILE, axis=0).clip(1e-6)
+        of_rows = np.quantile(np.vstack(alone), ROW_QUANTILE, axis=0).clip(1e-6)
+        of_groups = np.r_[of_rows, np.inf]  # with no groups to learn from, lost markers do not count
         if grouped:
             # A few small groups can fit by chance, but none can fit better than the centroids are known.
             size = squared_lengths(whole.centroids + whole.mean * whole.weight).mean()
             noise = of_rows / [size + 1e-12, 1] * len(whole.centroids) / n_rows
             seen = np.quantile(np.vstack(grouped), GROUP_QUANTILE, axis=0)
-            of_groups = np.maximum(GROUP_ALLOWANCE * seen, noise)
+            of_groups = np.maximum(GROUP_ALLOWANCE * seen, [CENTROID_NOISE * noise[0], noise[1], 1])
         return replace(whole, usual_of_rows=of_rows, usual_of_groups=of_groups)
 
     def misfit_of_rows(self, values: Block, embedding: np.ndarray) -> np.ndarray:
@@ -128,7 +124,7 @@ class Reference:
         n_levels: int,
         rng: np.random.Generator,
     ) -> tuple[Groups, np.ndarray, np.ndarray]:
-        """The groups of a sample, each group's misfit, and each level's misplacement as a whole."""
+        """A sample's groups, each cell's group, and each group's distance, misplacement and lost markers."""
         is_present = gene_means(with_values(values, np.isnan(stored_values(values)).astype(np.float32))) < 0.5
         scaled = inside = Deviations.around(values, gene_means(values), self.weight * is_present)
         if np.ptp(levels):
@@ -147,12 +143,14 @@ class Reference:
         spread = (group_means(scaled.squared_lengths(), codes) - squared_lengths(scaled.means(codes))) * sizes
         spread = spread.clip(0)  # copies of one cell can round to less
         sampling = (spread + spread.sum() / max((sizes - 1).sum(), 1)) / sizes**2
-        misfit = self._distances(means + scaled.mean * scaled.weight, sampling, sizes, is_present)
-        misfit = np.c_[misfit, self._misplacement(group_means(embedding, codes))]
-        by_level = self._misplacement_of_levels(embedding, codes, levels, n_levels)
-        return groups, misfit * np.minimum(sizes / SURE_ROWS, 1)[:, None], by_level
+        profiles = Profiles(means + scaled.mean * scaled.weight, sampling, sizes)
+        centroids = (self.centroids + self.mean * self.weight) * is_present
+        found = match(profiles, centroids, is_present.sum())
+        misfit = np.c_[found.distances, self._misplacement(group_means(embedding, codes))]
+        misfit *= np.minimum(sizes / SURE_ROWS, 1)[:, None]
+        return groups, codes, np.c_[misfit, lost_markers(profiles, centroids, self.weight, found)]
 
-    def _misplacement_of_levels(
+    def misplacement_of_levels(
         self, embedding: np.ndarray, codes: np.ndarray, levels: np.ndarray, n_levels: int
     ) -> np.ndarray:
         """The median over a level's parts of the groups.
@@ -166,45 +164,8 @@ class Reference:
         by_level[levels] = group_medians(np.minimum(together, alone)[parts], levels)
         return by_level
 
-    def _distances(
-        self, profiles: np.ndarray, sampling: np.ndarray, sizes: np.ndarray, is_present: np.ndarray
-    ) -> np.ndarray:
-        """From each group to the nearest centroid, less depth, sampling noise and the batch's effect.
-
-        That effect is a shift and a slope for each gene, since a batch cannot raise what a type lacks.
-        Genes that it moves far count for less, because it moves them unevenly. What a group's relatives
-        still share is the effect on their lineage.
-        """
-        centroids = moved = unit_rows((self.centroids + self.mean * self.weight) * is_present)
-        lengths = np.maximum(squared_lengths(profiles) - sampling, sampling) + 1e-12
-        profiles, prior = profiles / np.sqrt(lengths)[:, None], SLOPE_PRIOR * centroids.var(axis=0).mean()
-        noise, trust = sampling / lengths, np.ones(profiles.shape[1], np.float32)
-        for _ in range(4):
-            chosen = nearest(profiles * trust, moved * trust)
-            residuals, by_chance = (profiles - moved[chosen]) * trust, noise * np.square(trust).mean()
-            misfit = squared_lengths(residuals) - by_chance
-            weights, matched = sizes * (misfit <= np.quantile(misfit, SHIFT_QUANTILE)), centroids[chosen]
-            weights, gaps = weights / weights.sum(), profiles - matched
-            shift, apart = weights @ gaps, centroids - weights @ matched
-            slopes = weights @ (apart[chosen] * gaps) / (weights @ apart[chosen] ** 2 + prior + 1e-12)
-            shares = sizes / sizes.sum()
-            support = SHIFT_SUPPORT * shares @ squared_lengths(matched - shares @ matched)
-            belief = support / (support + shift @ shift + 1e-12)
-            moved = centroids + belief * (shift + slopes * apart)
-            trust = (1 + SHIFT_DOUBT * shift**2 * is_present.sum() / (weights @ noise + 1e-12)) ** -0.5
-        relatives = belief * _relatives(profiles - shares @ profiles, sizes, chosen, misfit)
-        return squared_lengths(residuals - relatives @ residuals) - by_chance - relatives**2 @ by_chance
-
     def _misplacement(self, embedding: np.ndarray) -> np.ndarray:
         return squared_lengths(embedding - self.embedded[nearest(embedding, self.embedded)])
-
-
-def _relatives(profiles: np.ndarray, sizes: np.ndarray, chosen: np.ndarray, misfit: np.ndarray) -> np.ndarray:
-    """For each group, weights of like ones that fit other centroids well: a new type cannot excuse itself."""
-    directions, misfit = unit_rows(profiles), misfit.clip(1e-4)
-    weights = np.exp((directions @ directions.T - 1) / LINEAGE_WIDTH - misfit / np.median(misfit))
-    weights *= sizes * (chosen[:, None] != chosen)
-    return weights / (weights.sum(axis=1, keepdims=True) + ROWS_PER_GROUP)
 
 
 def as_novelty(times_usual: np.ndarray, steepness: float = STEEPNESS) -> np.ndarray:

@@ -10,10 +10,11 @@ from adae._data.rows import Block
 from adae._data.sampling import sample_rows
 from adae._mapping.novelty import (
     GROUP_STEEPNESS,
+    GROUP_WEIGHTS,
     HALF_NOVEL,
+    ROW_WEIGHTS,
     ROWS_PER_GROUP,
     SAMPLE_ROWS,
-    WEIGHTS,
     Groups,
     as_novelty,
 )
@@ -40,8 +41,9 @@ def embed_and_score(
         values, n_levels = query.source.take(rows), int(survey.levels.max()) + 1
         levels, sampled = survey.levels[rows], [column[rows] for column in codes]
         embedding = embed_block(model, CPU, values, *sampled)
-        groups, misfit, misplacement = reference.misfit_of_cells(values, embedding, levels, n_levels, rng)
-        by_group = (WEIGHTS * misfit / reference.usual_of_groups).astype(np.float32)
+        groups, members, misfit = reference.misfit_of_cells(values, embedding, levels, n_levels, rng)
+        by_group = (misfit / reference.usual_of_groups @ GROUP_WEIGHTS).astype(np.float32)
+        misplacement = reference.misplacement_of_levels(embedding, members, levels, n_levels)
         by_level = as_novelty(misplacement / reference.usual_of_groups[1])
         design = model.design.matrix(sampled, len(rows))
         gains = np.prod([stage.gains(design) for stage in model.stages], axis=0)
@@ -68,7 +70,7 @@ def _score_cells(
     levels: np.ndarray,
     *__: np.ndarray,
 ) -> np.ndarray:
-    own = as_novelty(groups.average(by_group, values, levels).max(axis=1), GROUP_STEEPNESS)
+    own = as_novelty(groups.average(by_group, values, levels), GROUP_STEEPNESS)
     return own + (1 - own) * by_level[levels]
 
 
@@ -85,4 +87,4 @@ def _score_rows(
             usual[is_unknown] += projection(model).unknown_effect(levels, reference.weight)
         start += variable.width
     misfit = reference.misfit_of_rows(judged_genes(model, values, codes), embedding)
-    return as_novelty((WEIGHTS * misfit / usual).max(axis=1))
+    return as_novelty((ROW_WEIGHTS * misfit / usual).max(axis=1))
