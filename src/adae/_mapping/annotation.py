@@ -24,7 +24,7 @@ ROWS_PER_CENTROID = 4
 SHARPNESS = 6
 #: It is also divided by the root of its label's size, up to this many rows. A larger label has voters
 #: enough, and is as likely as its size says.
-AMPLE_ROWS = 300
+AMPLE_ROWS = 200
 
 
 @dataclass(frozen=True, eq=False)
