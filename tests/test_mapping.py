@@ -125,13 +125,13 @@ def test_a_type_that_the_reference_lacks_is_novel_and_doubted(pancreas):
     assert (obs["label_confidence"][is_new] > 0.8).mean() < 0.2
 
 
-@pytest.mark.parametrize("unit", [1, 0.01])
-def test_a_relative_that_only_lacks_a_few_markers_is_doubted(unit):
+@pytest.mark.parametrize(("n_lost", "n_added", "unit"), [(4, 0, 1), (4, 0, 0.01), (0, 60, 1)])
+def test_a_relative_that_only_lacks_a_few_markers_or_only_adds_some_is_doubted(n_lost, n_added, unit):
     rng = np.random.default_rng(0)
     kind, batch = rng.integers(6, size=3000), rng.integers(3, size=3000)
     rates = np.exp(rng.normal(-1.3, 0.6, 1000) + 2 * (rng.random((6, 1000)) < 0.1))
-    rates[1, :4] = 5
-    rates[0] = np.r_[np.zeros(4), rates[1, 4:]]
+    rates[1, :n_lost] = 5
+    rates[0] = rates[1] * (np.arange(1000) >= n_lost) + 1.05 * (np.arange(1000) < n_added)
     counts = rng.poisson(rates[kind] * np.exp(0.2 * rng.normal(size=(3, 1000)))[batch])
     adata = annotated(unit * logged(counts, 500), batch=batch.astype(str), label=kind.astype(str))
     embed(reference := adata[(batch < 2) & (kind > 0)].copy(), normalize=False, regime="cells")

@@ -40,10 +40,14 @@ ROW_QUANTILE, GROUP_QUANTILE, GROUP_ALLOWANCE = 0.9, 0.75, 1.3
 HALF_NOVEL, STEEPNESS = 2.0, 4
 #: Misplacement in the embedding counts less than misfit among the genes: known rare types lie far out too.
 ROW_WEIGHTS = np.array([1, 1 / 3])
-#: Groups are also judged by their lost markers. They are less noisy, so their novelty rises more steeply.
-GROUP_WEIGHTS, GROUP_STEEPNESS = np.array([1 / 3, 1 / 6, 1 / 2]), 12
-#: Groups may step between centroids, which takes away most of the noise in those.
-CENTROID_NOISE = 0.3
+#: A group is judged by those two with its lost markers, or by the first alone if it only adds genes.
+GROUP_WEIGHTS = np.array([[1 / 3, 1 / 6, 1 / 2], [3 / 4, 0, 0]])
+#: The misfit of a group is less noisy than that of a row, so its novelty can rise more steeply.
+GROUP_STEEPNESS = 12
+#: Under this many rows, left-out groups are too few and too small to tell what is usual.
+FEW_ROWS = 300
+#: The score of lost markers that chance gives among thousands of genes.
+LOST_BY_CHANCE = 20
 
 
 class Groups(NamedTuple):
@@ -108,7 +112,9 @@ class Reference:
             size = squared_lengths(whole.centroids + whole.mean * whole.weight).mean()
             noise = of_rows / [size + 1e-12, 1] * len(whole.centroids) / n_rows
             seen = np.quantile(np.vstack(grouped), GROUP_QUANTILE, axis=0)
-            of_groups = np.maximum(GROUP_ALLOWANCE * seen, [CENTROID_NOISE * noise[0], noise[1], 1])
+            doubt = min(FEW_ROWS / n_rows, 1)
+            least = [doubt * noise[0], noise[1], doubt * LOST_BY_CHANCE]
+            of_groups = np.maximum(GROUP_ALLOWANCE * seen, least)
         return replace(whole, usual_of_rows=of_rows, usual_of_groups=of_groups)
 
     def misfit_of_rows(self, values: Block, embedding: np.ndarray) -> np.ndarray:

@@ -42,7 +42,7 @@ def embed_and_score(
         levels, sampled = survey.levels[rows], [column[rows] for column in codes]
         embedding = embed_block(model, CPU, values, *sampled)
         groups, members, misfit = reference.misfit_of_cells(values, embedding, levels, n_levels, rng)
-        by_group = (misfit / reference.usual_of_groups @ GROUP_WEIGHTS).astype(np.float32)
+        by_group = (misfit / reference.usual_of_groups @ GROUP_WEIGHTS.T).astype(np.float32)
         misplacement = reference.misplacement_of_levels(embedding, members, levels, n_levels)
         by_level = as_novelty(misplacement / reference.usual_of_groups[1])
         design = model.design.matrix(sampled, len(rows))
@@ -70,7 +70,7 @@ def _score_cells(
     levels: np.ndarray,
     *__: np.ndarray,
 ) -> np.ndarray:
-    own = as_novelty(groups.average(by_group, values, levels), GROUP_STEEPNESS)
+    own = as_novelty(groups.average(by_group, values, levels).max(axis=1), GROUP_STEEPNESS)
     return own + (1 - own) * by_level[levels]
 
 
