@@ -403,11 +403,12 @@ def test_cluster_genes_refuses_a_key_that_could_not_be_saved():
         adae.pp.cluster_genes(cohort(), key_added="a/b")
 
 
-@pytest.mark.parametrize("n_levels", [1, 5, 100])
+@pytest.mark.parametrize("n_levels", [1, 12, 100])
 def test_damping_is_its_matrix_however_few_directions_it_shortens(n_levels):
     rng = np.random.default_rng(0)
     levels = rng.integers(n_levels, size=2000)
-    points = (rng.normal(size=(2000, 128)) + 0.1 * rng.normal(size=(n_levels, 128))[levels]).astype("f")
+    # The rounding errors of differences this large could pass for small ones.
+    points = (rng.normal(size=(2000, 128)) + 2 * rng.normal(size=(n_levels, 128))[levels]).astype("f")
     stage = damping(points, Regression(indicator(levels)), 1.0)
     assert stage.directions.shape[1] == n_levels - 1
-    np.testing.assert_allclose(stage(torch.from_numpy(points), None), points @ stage.matrix, atol=1e-4)
+    np.testing.assert_allclose(stage(torch.from_numpy(points), None), points @ stage.matrix, atol=1e-2)

@@ -51,7 +51,7 @@ ELONGATED = (9.5, 12)
 #: Plain components for the classifier of a guided fit. They are kept small, so as not to sway the shifts.
 N_EXTRA_FEATURES, EXTRA_SCALE = 64, 0.01
 N_RESIDUAL = 16
-FIRST_ROUND_CELLS = 50_000
+FIRST_ROUND_CELLS = 30_000
 N_CENTROIDS, N_HIDDEN = 64, 64
 
 

@@ -30,7 +30,7 @@ class LinearMap(Stage):
     def directions(self) -> np.ndarray:
         """`matrix` is `scale * I - directions @ directions.T`, but for rounding."""
         amounts, directions = np.linalg.eigh(self.matrix.astype(np.float64))
-        is_shortened = amounts < (1 - 1e-5) * self.scale
+        is_shortened = amounts < 0.999 * self.scale
         return directions[:, is_shortened] * np.sqrt(self.scale - amounts[is_shortened])
 
     def __call__(self, values: Tensor, slots: Slots) -> Tensor:
