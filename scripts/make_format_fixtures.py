@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import anndata
+
 import adae
 from adae._model.format2 import VERSION
 
@@ -24,3 +26,11 @@ for recipe, options in RECIPES.items():
         del adata.layers["truth"], adata.obsm["truth"]
         adae.tl.fit(adata, **{"n_latent": 4, "n_clusters": 12, "n_steps": 20} | options)
         adata.write_h5ad(path)
+
+# A model that carries labels and has taken on a batch, in the query's `uns` and as a file of its own.
+if not (path := folder / f"v{VERSION}_mapped.h5ad").exists():
+    reference = anndata.read_h5ad(folder / f"v{VERSION}_cells.h5ad")
+    query = anndata.AnnData(reference.X, obs=reference.obs.assign(batch="new"), var=reference.var)[::2].copy()
+    adae.tl.transfer_labels(query, adae.Model.from_anndata(reference, labels="label"), "label")
+    query.write_h5ad(path)
+    adae.Model.from_anndata(query).save(path.with_suffix(".h5"))

@@ -131,6 +131,16 @@ def test_every_released_format_still_embeds_as_it_did(path, tmp_path):
     np.testing.assert_allclose(mapped(adata.copy(), adata), adata.obsm["X_adae"], atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["v2_mapped.h5", "v2_mapped.h5ad"])
+def test_a_released_model_still_carries_its_labels_and_centroids(name):
+    stored = ad.read_h5ad(FIXTURES / "v2_mapped.h5ad")
+    query = ad.AnnData(stored.X, obs=stored.obs[["batch", "age"]].copy(), var=stored.var)
+    adae.tl.transfer_labels(query, adae.Model.load(FIXTURES / name), "label")
+    assert query.obs["label_predicted"].tolist() == stored.obs["label_predicted"].tolist()
+    assert query.obs["label_predicted"].nunique() > 1
+    assert query.obs["adae_novelty"].between(0, 1).all()
+
+
 def test_a_model_survives_lazy_reading_a_zarr_path_and_concat(tmp_path):
     adata = cells(300)
     embedding = quick(adata, label="label")
