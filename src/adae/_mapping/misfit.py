@@ -95,7 +95,7 @@ def lost_markers(groups: Profiles, centroids: np.ndarray, weight: np.ndarray, fo
     A new state of a known type mostly adds genes, while another type also lacks some: NK cells lack the CD3
     of the T cells that they land on. So few genes hardly move a distance. The noise is Poisson's.
     """
-    # Twice the usual spread of a gene is about what one count adds.
+    # In units of the genes' usual spread, so that the scale of the values does not matter.
     unweighting, sizes = weight.max() / np.where(weight > 0, weight, np.inf), groups.sizes[:, None]
     seen, expected = (
         (part * unweighting).clip(0) for part in (groups.means * sizes, centroids[found.chosen])
