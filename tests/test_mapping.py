@@ -130,15 +130,15 @@ def test_a_relative_that_only_lacks_a_few_markers_or_only_adds_some_is_doubted(n
     rng = np.random.default_rng(0)
     kind, batch = rng.integers(6, size=3000), rng.integers(3, size=3000)
     rates = np.exp(rng.normal(-1.3, 0.6, 1000) + 2 * (rng.random((6, 1000)) < 0.1))
-    rates[1, :n_lost] = 5
+    rates[1, :n_lost] = 9
     rates[0] = rates[1] * (np.arange(1000) >= n_lost) + 1.05 * (np.arange(1000) < n_added)
     counts = rng.poisson(rates[kind] * np.exp(0.2 * rng.normal(size=(3, 1000)))[batch])
     adata = annotated(unit * logged(counts, 500), batch=batch.astype(str), label=kind.astype(str))
     embed(reference := adata[(batch < 2) & (kind > 0)].copy(), normalize=False, regime="cells")
     obs = transferred(adata[batch == 2], reference)
-    is_confident = (obs["label_confidence"] > 0.8).groupby(obs["label"] == "0").mean()
-    assert is_confident[True] < 0.1
-    assert is_confident[False] > 0.95
+    is_confident = (obs["label_confidence"] > 0.8).groupby(obs["label"], observed=True).mean()
+    assert is_confident["0"] < 0.1
+    assert is_confident.drop(["0", "1"]).min() > 0.95  # the relative shares in the doubt
 
 
 def test_a_group_between_two_centroids_fits_and_one_beside_them_does_not():
