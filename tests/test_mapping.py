@@ -166,17 +166,18 @@ def test_a_response_that_differs_between_known_types_is_not_taken_for_a_new_type
     assert roc_auc_score(codes[is_query] == 0, novelty) > 0.9
 
 
-def test_a_response_that_differs_between_lineages_is_not_taken_for_a_new_type():
+@pytest.mark.parametrize(("size", "most"), [(1.5, 0.015), (2.1, 0.25)])
+def test_a_response_that_differs_between_lineages_is_not_taken_for_a_new_type(size, most):
     rng = np.random.default_rng(0)
     kind, batch = rng.integers(9, size=3000), rng.integers(3, size=3000)
     lineages, markers = 2.2 * (rng.random((3, 400)) < 0.12), 1.2 * (rng.random((9, 400)) < 0.08)
-    response = 1.5 * (rng.random((3, 400)) < 0.1)[kind // 3] * (batch == 2)[:, None]
+    response = size * (rng.random((3, 400)) < 0.1)[kind // 3] * (batch == 2)[:, None]
     counts = rng.poisson(np.exp(lineages[kind // 3] + markers[kind] + response - 1.2))
     adata = annotated(counts.astype(np.float32), batch=batch.astype(str), label=kind.astype(str))
     embed(reference := adata[(batch < 2) & (kind > 0)].copy())
     obs = transferred(adata[batch == 2], reference)
     novelty = obs.groupby(obs["label"] == "0")["adae_novelty"].median()
-    assert novelty[False] < 0.015  # 0.06 if relatives are not asked
+    assert novelty[False] < most  # 0.95 for the larger response if relatives are not asked
     assert novelty[True] > 0.25
 
 
@@ -210,7 +211,7 @@ def test_a_batch_that_scales_genes_and_so_moves_each_type_differently_is_not_nov
     reference, query = adata[adata.obs["batch"] != "b2"].copy(), adata[adata.obs["batch"] == "b2"]
     embed(reference)
     scaled = holding(query, rng.poisson(query.X * np.exp(rng.normal(0, 2, 400))))
-    # 0.1 without the slopes, and 0.24 if every gene counts alike.
+    # 0.7 without the slopes, and 0.97 if every gene counts alike.
     assert transferred(scaled, reference)["adae_novelty"].median() < 0.09
 
 
